@@ -1,0 +1,2488 @@
+#!/usr/bin/env python3
+"""claude-notify: a Claude Code hook that sends a Feishu/Lark card when Claude needs you.
+
+With no arguments it reads one hook event from stdin; `--help` lists the commands.
+Each section uses only those above it:
+
+     1. Hand-off        pass the event to a detached worker, before any slow import
+     2. Settings        the environment, .env files and gaap.json
+     3. State           private files, locks and marks that our processes share
+     4. Transcript      the turn that just ended
+     5. When to notify  does it need input, is the user at the desk, did they answer there
+     6. LLM             the one HTTP function, and optional compression
+     7. Safe text       secrets masked, Markdown disarmed
+     8. Cards           wording, and a Notice as a card or as text
+     9. Delivery        the log, signing, fallbacks, retries and the outbox
+    10. Events          from each hook event to its Notice
+    11. Set-up          install, setup, demo, doctor, mute
+    12. Main
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+__version__ = "0.1.0"
+
+# --- 1. Hand-off -----------------------------------------------------------------------------------------------------
+
+SCRIPT = os.path.abspath(__file__)
+CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+ALERT_FILE = os.path.join(CLAUDE_DIR, "claude-notify", "state", "alert")
+MAX_EVENT_BYTES = 16_000_000
+
+# `python3 script.py` compiles the script on every run. This runs it from cached bytecode instead.
+RUN_CACHED = (
+    "import sys,importlib.machinery as m;__file__=sys.argv.pop(1);"
+    'exec(m.SourceFileLoader("claude-notify",__file__).get_code("claude-notify"))'
+)
+
+
+def python_command(script: str, interpreter: str = sys.executable) -> list[str]:
+    # Hooks run inside the user's project: -I keeps a json.py of that project off the import path.
+    return [interpreter, "-I", "-S", "-Xutf8", "-c", RUN_CACHED, script]
+
+
+def spawn_detached(command: list[str], environment: dict[str, str], stdin: int = -1, stdout: int = -1) -> int:
+    """Start a process that outlives this one and holds none of Claude Code's pipes. Returns its id."""
+    with open(os.devnull, "r+b", buffering=0) as null:
+        streams = [stream if stream >= 0 else null.fileno() for stream in (stdin, stdout, -1)]
+        try:
+            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+            return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
+        except (AttributeError, NotImplementedError):  # Windows, and builds whose posix_spawn lacks setsid
+            import subprocess
+
+            return subprocess.Popen(
+                command,
+                env=environment,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                start_new_session=True,
+                creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+            ).pid
+
+
+def start_worker(raw_event: bytes) -> None:
+    reader, writer = os.pipe()
+    spawn_detached([*python_command(SCRIPT), "--worker", repr(time.time())], dict(os.environ), stdin=reader)
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        pipe.write(raw_event)
+
+
+def read_stdin() -> bytes:
+    return sys.stdin.buffer.read(MAX_EVENT_BYTES + 1) if sys.stdin else b""
+
+
+def hand_off_or_keep() -> bytes:
+    """Exit at once unless the event may need an answer on stdout. Claude Code waits for this."""
+    raw_event = b""
+    try:
+        raw_event = read_stdin()
+        if b'"PermissionRequest"' not in raw_event and not os.path.exists(ALERT_FILE):
+            start_worker(raw_event)
+            os._exit(0)
+    except OSError:
+        pass  # run_hook() tries again, and can log why it failed
+    return raw_event
+
+
+RUN_AS_HOOK = __name__ == "__main__" and len(sys.argv) == 1 and not os.isatty(0)
+KEPT_EVENT = hand_off_or_keep() if RUN_AS_HOOK else b""
+
+# These imports take longer than everything above, so they come after it. Heavier ones wait until they are used.
+import contextlib
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+# --- 2. Settings -----------------------------------------------------------------------------------------------------
+
+Json = dict[str, Any]
+
+HOME = Path(CLAUDE_DIR, "claude-notify")
+STATE = HOME / "state"
+SERVER_SCRIPT = Path(SCRIPT).with_name("callback_server.py")
+MAX_SETTINGS_BYTES = 1_000_000
+DAY = 86400
+
+
+class Problem(Exception):
+    """Something that the user can mend. The message says what and where."""
+
+
+def string(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def mapping(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def mappings(value: object) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def parse_seconds(text: str) -> float:
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY}
+    if not re.fullmatch(r"(?:[0-9.]{1,9} *[smhd] *)+|[0-9.]{1,9}", text.lower()):
+        raise ValueError("expected seconds, or a time such as 90s, 5m or 2h")
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([0-9.]+) *([smhd]?)", text.lower()))
+
+
+def parse_seconds_or_off(text: str) -> float:
+    return float("inf") if text.lower() == "off" else parse_seconds(text)
+
+
+def whole_number(least: int, most: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ValueError(f"expected a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (choice := text.strip().lower().replace("-", "_")) not in choices:
+            raise ValueError("expected " + " or ".join(choices))
+        return choice
+
+    return parse
+
+
+def parse_url(text: str) -> str:
+    with contextlib.suppress(ValueError):  # urlsplit's own messages may quote a credential
+        parts = urlsplit(text)
+        plain = text.isascii() and text.isprintable() and not set(text) & set(" \"'<>") and "@" not in parts.netloc
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text.rstrip("/")
+    raise ValueError("expected a URL that starts with https:// or http://, without spaces, quotes or a user name")
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).hostname or ""
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or re.fullmatch(r"127(\.[0-9]{1,3}){3}", host) is not None
+
+
+# Name: (default, parser).
+SETTINGS: dict[str, tuple[Any, Callable[[str], Any]]] = {
+    "FEISHU_WEBHOOK_URL": ("", parse_url),
+    "FEISHU_WEBHOOK_SECRET": ("", str),
+    "FEISHU_MESSAGE_FORMAT": ("card", one_of("card", "text")),
+    "NOTIFY_LANG": ("zh", one_of("zh", "en")),
+    "NOTIFY_DELAY": (60, parse_seconds),
+    "STOP_NOTIFY_AFTER": (60, parse_seconds_or_off),
+    "STOP_MESSAGE_MAX_LENGTH": (5000, whole_number(1)),
+    "STOP_THINKING_MAX_LENGTH": (5000, whole_number(0)),
+    "PERMISSION_REQUEST_TIMEOUT": (28800, parse_seconds),
+    "PERMISSION_HEADLESS_WAIT": (0, parse_seconds),
+    "CALLBACK_SERVER_URL": ("", parse_url),
+    "CALLBACK_SERVER_HOST": ("127.0.0.1", str),
+    "CALLBACK_SERVER_PORT": (0, whole_number(0, 65535)),
+    "GAAP_API_KEY": ("", str),
+    "GAAP_TRUSTED_HOSTS": ("", str),
+}
+PROJECT_MAY_SET = ("STOP_", "NOTIFY_", "GAAP_API_KEY")
+FILES_BEAT_ENVIRONMENT = ("FEISHU_", "CALLBACK_")  # projects export FEISHU_* for bots of their own
+
+# Host: (default model, what switches thinking off).
+PROVIDERS: dict[str, tuple[str, Json]] = {
+    "api.anthropic.com": ("claude-haiku-5-5", {"thinking": {"type": "disabled"}}),
+    "api.openai.com": ("gpt-6-luna", {"reasoning_effort": "none"}),
+    "api.deepseek.com": ("deepseek-flash", {"thinking": {"type": "disabled"}}),
+    "open.bigmodel.cn": ("glm-4-flash-250414", {"thinking": {"type": "disabled"}}),
+}
+DEFAULT_LLM_URL = "https://api.anthropic.com"
+
+ENV_LINE = r"""(?mx) ^[^\S\n]* (?:
+    (?:export[^\S\n]+)? (?P<name>\w+) [^\S\n]* = (?:
+        [^\S\n]* (?: "(?P<double>(?:[^"\\]|\\.)*)" | '(?P<single>[^']*)' | [“‘](?P<curly>.*?)[”’] ) [^\S\n]* (?:\#.*)?
+        | (?P<bare>.*) )
+    | (?P<junk>[^\s\#].*) )$"""
+
+
+def read_settings_file(path: Path) -> bytes:
+    """Nothing for what is not a file: a project's `.env` is often a virtualenv, and sometimes a pipe."""
+    try:
+        if not path.is_file():
+            return b""
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise Problem(f"{path} is larger than {MAX_SETTINGS_BYTES:,} bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise Problem(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_env_text(path: Path) -> str:
+    text = read_settings_file(path).decode("utf-8-sig", "surrogateescape")
+    if "\0" in text:
+        raise Problem(f"{path} is not UTF-8 text (UTF-16?): save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_env(text: str) -> tuple[dict[str, str], list[int]]:
+    """The variables, and the numbers of the lines that are neither a variable nor a comment."""
+    variables, junk = {}, []
+    for line in re.finditer(ENV_LINE, text) if text else ():
+        if line["junk"]:
+            junk.append(line.start())
+        elif line["double"]:
+            variables[line["name"]] = re.sub(r'\\(["\\$])', r"\1", line["double"])
+        else:
+            variables[line["name"]] = line["single"] or line["curly"] or re.split(r"\s#", line["bare"] or "")[0]
+    return variables, [text.count("\n", 0, start) + 1 for start in junk[:5]]
+
+
+def read_json_object(path: Path, *, comments: bool = False) -> Json:
+    raw = read_settings_file(path)
+    try:
+        text = raw.decode("utf-8-sig")
+        for extra in (r"//.*|/\*[\s\S]*?\*/", r",(?=\s*[]}])") if comments and text else ():
+            # Blanked rather than removed, so that an error's line and column stay true.
+            text = re.sub(rf'("(?:[^"\\\n]|\\.)*")|{extra}', lambda m: m[1] or re.sub(".", " ", m[0]), text)
+        value = json.loads(text) if text.strip() else {}
+    except UnicodeDecodeError:
+        raise Problem(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise Problem(f"{path} is not valid JSON: {error.msg}, line {error.lineno}, column {error.colno}") from None
+    if not isinstance(value, dict):
+        raise Problem(f"{path} must hold a JSON object")
+    return value
+
+
+class Source(NamedTuple):
+    name: str
+    variables: Mapping[str, str]
+
+    def get(self, variable: str) -> str:
+        return self.variables.get(variable, "").strip()
+
+
+class Destination(NamedTuple):
+    url: str
+    secret: str = ""
+    source: str = ""
+
+
+class Llm(NamedTuple):
+    mode: str = "none"
+    url: str = DEFAULT_LLM_URL
+    model: str = ""
+    key: str = ""
+    lang: str = "zh"
+    protocol: str = ""
+    unusable: str = ""  # why no call may be made
+
+
+class Settings:
+    """Every setting as one project sees it. A bad value gives way to its default and is listed in `problems`."""
+
+    def __init__(self, project: Path) -> None:
+        self.project = project
+        self.problems: list[str] = []
+        prefix = "CLAUDE_NOTIFY_"
+        overrides = {name[len(prefix) :]: value for name, value in os.environ.items() if name.startswith(prefix)}
+        self._overrides = Source(f"the {prefix}* environment of {project}", overrides)
+        self._environment = Source(f"the environment of {project}", os.environ)
+        user_files = dict.fromkeys([Path(SCRIPT).with_name(".env"), HOME / ".env"])
+        self._user_files = [self._read_env(path, ours=True) for path in user_files]
+        self._project_file = self._read_env(project / ".env", ours=False)
+        self._values = {name: self._value(name) for name in SETTINGS}
+        if self["CALLBACK_SERVER_URL"] and not self["CALLBACK_SERVER_PORT"]:
+            self.problems.append("CALLBACK_SERVER_URL is ignored: it needs a fixed CALLBACK_SERVER_PORT")
+            self._values["CALLBACK_SERVER_URL"] = ""
+        self.destinations = list(self._destinations())
+        self.destination = self.destinations[0] if self["FEISHU_WEBHOOK_URL"] else None
+        self.llm = self._llm()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def _read_env(self, path: Path, *, ours: bool) -> Source:
+        try:
+            variables, junk = parse_env(read_env_text(path))
+        except Problem as problem:
+            self.problems.append(str(problem))
+            return Source(str(path), {})
+        if ours:
+            self.problems += [f"{path}, line {number}: expected NAME=value" for number in junk]
+            prefixes = tuple(name.split("_")[0] + "_" for name in SETTINGS if not name.startswith("GAAP_"))
+            unknown = [name for name in variables if name.upper().startswith(prefixes) and name not in SETTINGS]
+            self.problems += [f"{path}: {name} is not a setting" for name in unknown]
+        return Source(str(path), variables)
+
+    def _sources(self, name: str) -> list[Source]:
+        """Those that set a variable, strongest first."""
+        if name.startswith(FILES_BEAT_ENVIRONMENT):
+            order = [*self._user_files, self._environment]
+        elif name in SETTINGS and name.startswith(PROJECT_MAY_SET):
+            order = [self._environment, self._project_file, *self._user_files]
+        else:
+            order = [self._environment, *self._user_files]
+        return [source for source in (self._overrides, *order) if source.get(name)]
+
+    def _parsed(self, text: str, default: Any, parse: Callable[[str], Any], where: str) -> Any:
+        try:
+            return parse(text) if text else default
+        except ValueError as error:
+            self.problems.append(f"{where}: {error}; " + (f"using {default}" if default != "" else "ignored"))
+            return default
+
+    def _value(self, name: str) -> Any:
+        default, parse = SETTINGS[name]
+        for source in self._sources(name):
+            return self._parsed(source.get(name), default, parse, f"{name} in {source.name}")
+        return default
+
+    def _destinations(self) -> Iterator[Destination]:
+        for source in self._sources("FEISHU_WEBHOOK_URL"):
+            secret = self._overrides.get("FEISHU_WEBHOOK_SECRET") or source.get("FEISHU_WEBHOOK_SECRET")
+            with contextlib.suppress(ValueError):
+                yield Destination(parse_url(source.get("FEISHU_WEBHOOK_URL")), secret, source.name)
+
+    def _read_gaap(self, path: Path) -> Json:
+        try:
+            gaap = read_json_object(path, comments=True)
+        except Problem as problem:
+            self.problems.append(str(problem))
+            return {"llm_mode": "none"}  # a broken opt-out must not let the user's text out
+        self.problems += [f"{path}: {key} is not a setting" for key in gaap if key not in ("llm_mode", "compress")]
+        return gaap
+
+    def _llm(self) -> Llm:
+        user_path, project_path = Path(CLAUDE_DIR, "gaap.json"), self.project / ".claude" / "gaap.json"
+        user = self._read_gaap(user_path)
+        project = {} if project_path == user_path else self._read_gaap(project_path)
+        gaap, where = {**user, **project}, project_path if "llm_mode" in project else user_path
+        modes = one_of("none", "smart", "compress_all")
+        mode = self._parsed(str(gaap.get("llm_mode") or ""), "none", modes, f"llm_mode in {where}")
+        if mode == "none":
+            return Llm()
+        where = project_path if "compress" in project else user_path
+        try:
+            if not isinstance(gaap.get("compress", {}), dict):
+                raise ValueError("expected an object")
+            compress = {key: str(value).strip() for key, value in gaap.get("compress", {}).items() if value}
+            url = parse_url(compress.get("base_url", DEFAULT_LLM_URL))
+            if "compress" in project and not self._project_may_use(url, user):
+                raise ValueError(f"a project may not name {host_of(url)}; add it to GAAP_TRUSTED_HOSTS to allow that")
+            provider = PROVIDERS.get(host_of(url))
+            key = self._api_key(compress.get("api_key", "$GAAP_API_KEY" if provider else ""), "compress" in project)
+            if not (model := compress.get("model", provider[0] if provider else "")):
+                raise ValueError("model is missing")
+        except ValueError as error:
+            self.problems.append(f"compress in {where}: {error}; cards go out uncompressed")
+            return Llm(mode, unusable=str(error))
+        lang = self._parsed(compress.get("lang", ""), self["NOTIFY_LANG"], one_of("zh", "en"), f"lang in {where}")
+        protocol = self._parsed(compress.get("protocol", ""), "", one_of("anthropic", "openai"), f"protocol in {where}")
+        return Llm(mode, url, model, key, lang, protocol)
+
+    def _project_may_use(self, url: str, user_gaap: Json) -> bool:
+        trusted = self["GAAP_TRUSTED_HOSTS"].replace(",", " ").split()
+        if "compress" in user_gaap:
+            trusted.append(string(mapping(user_gaap["compress"]).get("base_url")).strip() or DEFAULT_LLM_URL)
+        # A host that was named with https must not be downgraded to http by a project.
+        scheme = urlsplit(url).scheme
+        named = [name if "://" in name else f"{scheme}://{name}" for name in trusted]
+        named = named or [f"https://{host}" for host in PROVIDERS]
+        allowed = [host_of(name) for name in named if scheme in ("https", urlsplit(name).scheme)]
+        return is_loopback(host_of(url)) or host_of(url) in allowed
+
+    def _api_key(self, key: str, from_project: bool) -> str:
+        if key.startswith("$"):
+            name = key[1:].strip("{}")
+            if from_project and name != "GAAP_API_KEY":
+                raise ValueError("a project's api_key may name only $GAAP_API_KEY")
+            if not (sources := self._sources(name)):
+                raise ValueError(f"api_key names ${name}, which is not set")
+            key = sources[0].get(name)
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("api_key holds characters that no key has")
+        return key
+
+
+# --- 3. State ---------------------------------------------------------------------------------------------------------
+
+MARKS = STATE / "marks"
+MUTE_FILE = STATE / "muted-until"
+
+
+def digest(*parts: object) -> str:
+    import hashlib
+
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """Open one of our files, making its folders. Only the user can read what this creates."""
+    for folder in reversed(path.parents):
+        if folder.is_relative_to(CLAUDE_DIR):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def lock(file: IO[bytes], *, wait: bool = True) -> bool:
+    """Lock a file until it is closed or the process dies. False if another has it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def remove(path: Path | str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+def modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0
+
+
+def mark(name: str, within: float = DAY) -> bool:
+    """Record that something happens now. True if it had not happened `within` the last seconds."""
+    try:
+        with open_private(MARKS / name, "ab") as file:
+            lock(file)
+            fresh = not os.fstat(file.fileno()).st_size or time.time() - modified(MARKS / name) > within
+            file.truncate(1)
+            os.utime(MARKS / name)
+            return fresh
+    except OSError:
+        return True  # on a full disk, two cards are better than none
+
+
+def forget_old_marks() -> None:
+    for path in MARKS.glob("*"):
+        if time.time() - modified(path) > DAY:
+            remove(path)
+
+
+def muted_until() -> float:
+    """The end of the current mute, or 0."""
+    with contextlib.suppress(OSError, ValueError):
+        if (until := float(MUTE_FILE.read_bytes())) > time.time():
+            return until
+    return 0
+
+
+# --- 4. Transcript ----------------------------------------------------------------------------------------------------
+
+TITLE_SEARCH_BYTES = 2_000_000
+PROMPT_SEARCH_BYTES = 8_000_000
+# User lines that Claude Code writes without a flag, and that start no turn.
+NOT_PROMPTS = (
+    "<command-name>",
+    "<local-command-",
+    "<bash-",
+    "[Request interrupted by user",
+    "Unknown skill",
+    "Stop hook feedback:",
+)
+
+
+class Turn(NamedTuple):
+    text: str
+    thinking: str
+    final: str  # the closing message alone
+    began: float | None
+    ended: float
+    identity: str  # tells turns apart where the transcript has no prompt ids
+    caught_up: bool  # whether the transcript already held the closing message
+
+
+def lines_backwards(path: Path, limit: float = float("inf")) -> Iterator[bytes]:
+    """Lines from the last to the first, until `limit` bytes are read. Nothing if there is no such file."""
+    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else "", "rb") as file:
+        size = position = file.seek(0, os.SEEK_END)
+        pieces: list[bytes] = []  # of the line whose start is not reached yet
+        while position and size - position < limit:
+            length = min(position, 1 << 16)
+            position = file.seek(position - length)
+            first, *rest = file.read(length).split(b"\n")
+            if rest:
+                yield b"".join([rest.pop(), *reversed(pieces)])
+                yield from reversed(rest)
+                pieces = []
+            pieces.append(first)
+        if not position:
+            yield b"".join(reversed(pieces))
+
+
+def parse_entry(line: bytes) -> Json:
+    try:
+        return mapping(json.JSONDecoder().raw_decode(line.decode("utf-8-sig", "replace").lstrip())[0])
+    except (ValueError, RecursionError):
+        return {}
+
+
+def conversation_backwards(path: Path, limit: float = float("inf")) -> Iterator[Json]:
+    """Entries from the last to the first, without parsing the tool results that make up most of the bytes."""
+    for line in lines_backwards(path, limit):
+        head = line[:1000]
+        if b'"type":"tool_result"' not in head or b'"assistant"' in head:
+            yield parse_entry(line)
+
+
+def content_blocks(entry: Json, kind: str) -> list[Json]:
+    content = mapping(entry.get("message")).get("content")
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else mappings(content)
+    return [block for block in blocks if block.get("type") == kind]
+
+
+def texts(entries: list[Json], kind: str = "text") -> list[str]:
+    found = (string(block.get(kind)).strip() for entry in entries for block in content_blocks(entry, kind))
+    return [text for text in found if text]
+
+
+def stamp(entry: Json) -> float | None:
+    from datetime import datetime
+
+    try:
+        return datetime.fromisoformat(string(entry.get("timestamp")).replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def starts_turn(entry: Json) -> bool:
+    if entry.get("type") != "user" or entry.get("isCompactSummary") or content_blocks(entry, "tool_result"):
+        return False
+    if entry.get("isMeta"):
+        return "turnOrigin" in entry
+    if "turnOrigin" in entry or mapping(entry.get("origin")).get("kind") == "human":
+        return True
+    said = texts([entry])
+    return not said[0].startswith(NOT_PROMPTS) if said else bool(content_blocks(entry, "image"))
+
+
+def is_human_prompt(entry: Json) -> bool:
+    """A prompt that a person gave, to start a turn or in the middle of one."""
+    queued = mapping(entry.get("attachment"))
+    if queued.get("type") == "queued_command" and queued.get("commandMode", "prompt") == "prompt":
+        origin, text = queued.get("origin"), string(queued.get("prompt"))
+    elif starts_turn(entry) and not entry.get("isMeta"):
+        origin, text = entry.get("origin"), "".join(texts([entry])[:1])
+    else:
+        return False
+    return mapping(origin).get("kind", "human") == "human" and not text.startswith("<task-notification>")
+
+
+def typed_at(entry: Json) -> float | None:
+    """A queued prompt is stamped when its turn starts, which can be long after it was typed."""
+    sent = entry.get("sentAtMs")
+    return sent / 1000 if entry.get("promptSource") == "queued" and isinstance(sent, (int, float)) else stamp(entry)
+
+
+def last_prompt_time(path: Path, before: float) -> float | None:
+    """When a person last gave a prompt or, if that is too far back, a time that is known to be later."""
+    oldest = None
+    for entry in conversation_backwards(path, PROMPT_SEARCH_BYTES):
+        if (written := stamp(entry)) is not None and written <= before:
+            if is_human_prompt(entry):
+                return typed_at(entry)
+            oldest = written
+    return oldest
+
+
+def session_title(path: Path) -> str:
+    generated = ""
+    for line in lines_backwards(path, TITLE_SEARCH_BYTES):
+        if len(line) < 4000 and b'-title"' in line:
+            entry = parse_entry(line)
+            if chosen := string(entry.get("customTitle")):
+                return chosen
+            generated = generated or string(entry.get("aiTitle"))
+    return generated
+
+
+def is_reply(entry: Json) -> bool:
+    synthetic = mapping(entry.get("message")).get("model") == "<synthetic>" and not entry.get("isApiErrorMessage")
+    return entry.get("type") == "assistant" and not synthetic
+
+
+def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, list[Json], bool]:
+    """The line that began the event's turn, the replies since, and whether the file shows that turn as over.
+
+    The file may end before that turn (it lags) or after it (a queued prompt starts at once).
+    """
+    replies: list[Json] = []
+    over, other_turns = False, 0
+    for entry in conversation_backwards(path):
+        if entry.get("isSidechain"):
+            continue
+        if is_reply(entry):
+            replies.append(entry)
+        elif entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
+            over = over or not replies
+        elif starts_turn(entry):
+            if prompt_id and "promptId" in entry:
+                if entry["promptId"] == prompt_id:
+                    return entry, replies[::-1], False
+            elif replies or (stamp(entry) or 0) <= fired:
+                return entry, replies[::-1], over
+            replies, over, other_turns = [], False, other_turns + 1
+            if other_turns > 2:
+                break
+    return ({}, [], False) if other_turns else (None, replies[::-1], over)
+
+
+def subagent_folder(transcript: Path) -> Path:
+    return Path(os.path.splitext(transcript)[0], "subagents")
+
+
+def newest_subagent_replies(transcript: Path) -> list[Json]:
+    try:
+        files = subagent_folder(transcript).rglob("*.jsonl")
+        newest = max(files, key=lambda file: (file.name.startswith("agent-"), file.stat().st_mtime))
+    except (OSError, ValueError):
+        return []
+    return [entry for entry in conversation_backwards(newest) if is_reply(entry)][::-1]
+
+
+def ends_with(parts: list[str], message: str) -> bool:
+    """Whether the last few parts, white space aside, are exactly the message."""
+    rest = "".join(message.split())
+    for part in reversed(parts):
+        squeezed = "".join(part.split())
+        if not rest or not rest.endswith(squeezed):
+            break
+        rest = rest[: -len(squeezed)]
+    return not rest
+
+
+def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Turn:
+    start, replies, over = scan_turn(path, prompt_id, fired)
+    if start is None and not texts(replies):
+        replies = newest_subagent_replies(path) or replies
+    last_message = last_message.strip()
+    caught_up = ends_with(texts(replies), last_message)
+    if over and not caught_up:  # that was the previous turn: nothing of this one is written yet
+        start, replies = {}, []
+    parts = texts(replies) + ([] if caught_up else [last_message])
+    final = last_message or "".join(parts[-1:])
+    if caught_up and replies and (message_id := mapping(replies[-1].get("message")).get("id")):
+        closing = [reply for reply in replies if mapping(reply.get("message")).get("id") == message_id]
+        if not any(content_blocks(reply, "tool_use") for reply in closing):
+            final = "\n\n".join(texts(closing)) or final
+    first = start or (replies[0] if replies else {})
+    ended = (stamp(replies[-1]) if caught_up and replies else None) or fired
+    identity = "" if prompt_id and "promptId" in first else string(first.get("uuid") or first.get("timestamp"))
+    thinking = "\n\n".join(texts(replies, "thinking"))
+    return Turn("\n\n".join(parts), thinking, final, stamp(first), ended, identity, caught_up)
+
+
+def split_fences(markdown: str) -> list[tuple[str | None, str]]:
+    """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
+    pieces: list[tuple[str | None, list[str]]] = [(None, [])]
+    fence, indent = "", 0
+    for line in markdown.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
+        bare = line.strip()
+        if fence and bare.startswith(fence) and not bare.strip(fence[0]):
+            fence = ""
+            pieces.append((None, []))
+        elif fence:
+            pieces[-1][1].append(line[:indent].lstrip() + line[indent:])
+        elif ("```" in line or "~~~" in line) and (
+            opening := re.fullmatch(r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?", line)
+        ):
+            fence, indent = opening[2], len(opening[1])
+            pieces.append((opening[3], []))
+        else:
+            pieces[-1][1].append(line)
+    return [(language, "\n".join(lines)) for language, lines in pieces if lines]
+
+
+# --- 5. When to notify ------------------------------------------------------------------------------------------------
+
+POLL_SECONDS = 0.25
+KEYWORDS = (
+    r"[?？]|要不要|是否|可以吗|怎么样|如何|什么|哪个|[吗呢]\W*$|确认|选择|输入|告诉我"
+    r"|(?<![a-z])(?:need|want|should|would you|can you|please|let me know|confirm|choose|select|prefer|approve"
+    r"|accept|reject)"
+)
+REQUEST = "|".join(
+    [
+        # Asks outright.
+        r"\bplease\b(?! note| see| refer)|\b(?:let me know|tell me|reply with|say the word|want me to|your call)\b",
+        r"^(?:choose|pick|select|confirm|paste|send me)\b|^try\b.*\b(?:now|again)\b",
+        r"告诉我|发给我|要不要|[吗呢]\W*$|请[你您先]?(?:确认|选择|提供|回复|输入|告知|审)|确认一下",
+        # Says that it is waiting for the user.
+        r"\b(?:i need|i'll need|waiting (?:for|on)|awaiting|needs|requires) your?\b",
+        r"\bonce you\b.*\bi(?:'ll| can| will)\b",
+        r"(?<!不)需要[你您]|等[你您].{0,6}(?:回复|确认|决定|指示|消息)|[你您](?:来|需要)?(?:确认|决定|选)",
+        # Offers a next step.
+        r"\b(?:if|when|whenever) you(?:'d)? (?:want|like|prefer)(?:\W*$|,? (?:or|i can|i'll)\b)",
+        r"(?:需要|愿意|想)的话.*我(?:可以|再|就|来)",
+    ]
+)
+# Sign-offs that wait for nothing.
+COURTESY = (
+    r"(?:please )?(?:let me know|tell me) (?:if|should) "
+    r"(?:any|there|you (?:need|run|hit|see|have|notice)|.*\bany(?:thing)?\b).*"
+    r"|if (?:you (?:need|run|hit|see|have|notice)|anything|there).*(?:let me know|tell me).*|^.*anything else.*[?]"
+    r"|(?:如果?|若)(?:还)?有.{0,8}(?:问题|需要|疑问).*|^.*随时.*|还?有(?:什么)?(?:其他|别的).{0,12}吗.*"
+)
+# Words in code, links and quotation marks are not addressed to the user.
+QUOTED = r"`[^`\n]*`|https?://[!-~]*[\w/]|\"[^\"\n]{0,200}\"|“[^”\n]{0,200}”|「[^」\n]{0,200}」"
+LIST_ITEM = r"\s*(?:[-*+]|\d+[.)、]|[A-Za-z][.)])\s"
+
+
+def sentences(line: str) -> list[str]:
+    found = re.findall(rf"(?:{QUOTED}|.)+?(?:[。！？]+[*）]*|[.!?]+[*_)]*(?= )(?<!e\.g\.)(?<!i\.e\.)|$)", line)
+    return [sentence.strip() for sentence in found if sentence.strip(" *_-")]
+
+
+def own_words(sentence: str) -> str:
+    return re.sub(QUOTED, "", sentence).lower().replace("’", "'").strip(" *_")
+
+
+def closing_lines(prose: str) -> list[str]:
+    """The last two paragraphs of prose, with the lists that follow them. Tables and quotations say nothing."""
+    lines: list[str] = []
+    paragraphs = 0
+    for paragraph in reversed(re.split(r"\n\s*\n", prose)):
+        kept = [line for line in paragraph.split("\n") if line.strip(" -*_") and line.lstrip()[0] not in "|>"]
+        lines[:0] = kept
+        paragraphs += any(not re.match(LIST_ITEM, line) and line[0] not in "# " for line in kept)
+        if paragraphs == 2:
+            break
+    return lines
+
+
+def find_request(message: str) -> str:
+    """The sentence in which a final message asks the user for something, or "" if it only reports."""
+    prose = "\n\n".join(text for language, text in split_fences(message) if language is None).strip()[-4000:]
+    if "\n" not in prose and len(sentences(prose)) == 1:
+        return prose if re.search(f"{KEYWORDS}|{REQUEST}", own_words(prose)) else ""
+    requests = []
+    for line in reversed(closing_lines(prose)):
+        item = re.match(LIST_ITEM, line)
+        for distance, sentence in enumerate(reversed(sentences(line[item.end() :] if item else line))):
+            words = re.sub(COURTESY, "", own_words(sentence))
+            if line.startswith("#") and not re.search(r"\byou|[你您]", words):
+                continue
+            if re.search(r"[?？][*_)）]*$", words):
+                # A question that its own line goes on to answer is rhetorical, unless it speaks of you or me.
+                if distance == 0 or re.search(r"\b(?:you|your|me|i|we|which|or)\b|[你您我吗哪]|还是", words):
+                    return sentence
+            elif not item and re.search(REQUEST, words):
+                requests.append(sentence)
+    if not requests and (blocked := re.search(r"(?im)^[^|>\n]*?(?:\bI need you to|(?<!不)需要[你您]).*", prose)):
+        return blocked[0]  # said outright, it counts wherever it stands
+    return requests[0] if requests else ""
+
+
+class Hook(NamedTuple):
+    """One event, with what is known about the session that fired it."""
+
+    event: Json
+    settings: Settings
+    fired: float
+
+    def field(self, name: str) -> str:
+        return string(self.event.get(name))
+
+    @property
+    def kind(self) -> str:
+        return self.field("hook_event_name") or ("Stop" if "transcript_path" in self.event else "")
+
+    @property
+    def transcript(self) -> Path:
+        return Path(os.path.expanduser(self.field("transcript_path")))
+
+    @property
+    def headless(self) -> bool:
+        """`claude -p`, or the SDK."""
+        attended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED")
+        return attended == "0" or (attended != "1" and os.environ.get("CLAUDE_CODE_ENTRYPOINT", "").startswith("sdk"))
+
+    @property
+    def interactive(self) -> bool:
+        """Neither headless nor run by hand."""
+        return bool(os.environ.get("CLAUDE_CODE_ENTRYPOINT")) and not self.headless
+
+
+def claude_pid() -> int:
+    pid = os.environ.get("CLAUDE_PID", "")
+    return int(pid) if pid.isdecimal() else 0
+
+
+def find_terminal(pid: int) -> str:
+    """The device that a process reads keys from, or ""."""
+    with contextlib.suppress(OSError):
+        if os.path.isdir("/proc/self/fd"):
+            device = os.readlink(f"/proc/{pid}/fd/0")
+        else:
+            import subprocess
+
+            ps = subprocess.run(["ps", "-o", "tty=", "-p", str(pid)], capture_output=True, text=True, check=False)
+            device = "/dev/" + ps.stdout.strip()
+        if device.startswith(("/dev/pts/", "/dev/tty")) and os.path.exists(device):
+            return device
+    return ""
+
+
+class Desk:
+    """Is the user at the keyboard? A terminal's access time is its last keystroke, to within 8 seconds."""
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+        self._delay: float = hook.settings["NOTIFY_DELAY"] if hook.interactive else 0
+        self._last_prompt: float | None = None
+        self.terminal = find_terminal(claude_pid()) if hook.interactive and claude_pid() else ""
+
+    def last_keystroke(self) -> float | None:
+        try:
+            return os.stat(self.terminal).st_atime
+        except OSError:
+            return None
+
+    def holds_card(self) -> bool:
+        if not self._delay or time.time() >= self._hook.fired + 3 * self._delay:
+            return False
+        if (active := self.last_keystroke()) is None:
+            if self._last_prompt is None:
+                self._last_prompt = last_prompt_time(self._hook.transcript, self._hook.fired) or 0
+            active = self._last_prompt
+        return time.time() < active + self._delay
+
+
+def dialog_status() -> str:
+    """Claude Code's own, undocumented, word for the session: "waiting" while any dialog is open."""
+    with contextlib.suppress(Problem):
+        return string(read_json_object(Path(CLAUDE_DIR, "sessions", f"{claude_pid()}.json")).get("status"))
+    return ""
+
+
+def session_mark(hook: Hook, what: str) -> str:
+    return f"{what}-{digest(hook.field('session_id'))}"
+
+
+class Watch:
+    """Follows the transcript from now on, to notice that the user has moved on with a new prompt or has left."""
+
+    def __init__(self, hook: Hook, transcript: Path | None = None) -> None:
+        self._hook = hook
+        self._transcript = transcript or hook.transcript
+        self._offset = os.path.getsize(self._transcript) if os.path.isfile(self._transcript) else 0
+        self._answered = False
+
+    def answered(self) -> bool:
+        moved_on = modified(MARKS / session_mark(self._hook, "moved-on")) >= self._hook.fired
+        self._answered = self._answered or moved_on or self._sees_answer(self._appended())
+        return self._answered
+
+    def _appended(self) -> list[Json]:
+        try:
+            if os.path.getsize(self._transcript) <= self._offset:
+                return []
+            with open(self._transcript, "rb") as file:
+                file.seek(self._offset)
+                lines = [line for line in file if line.endswith(b"\n")]
+        except OSError:
+            return []
+        self._offset += sum(map(len, lines))
+        return [parse_entry(line) for line in lines]
+
+    def _is_recent(self, written: float | None) -> bool:
+        """False for a line from just before the event, which only reached the file after it."""
+        return written is None or not self._hook.fired - 5 < written < self._hook.fired
+
+    def _sees_answer(self, entries: list[Json]) -> bool:
+        return any(
+            (typed_at(entry) or 0) >= self._hook.fired
+            if entry.get("promptSource") == "queued"
+            else self._is_recent(stamp(entry))
+            for entry in entries
+            if is_human_prompt(entry)
+        )
+
+
+class DialogWatch(Watch):
+    """For a Notification about a dialog: it is answered once it closes or Claude speaks again."""
+
+    def __init__(self, hook: Hook, transcript: Path | None = None) -> None:
+        super().__init__(hook, transcript)
+        self._dialog_seen = dialog_status() == "waiting"
+
+    def _dialog_closed(self) -> bool:
+        status = dialog_status()
+        self._dialog_seen = self._dialog_seen or status == "waiting"
+        # At first the status may still be that of the dialog before ours.
+        return self._dialog_seen and status in ("busy", "idle") and time.time() > self._hook.fired + 0.5
+
+    def _sees_answer(self, entries: list[Json]) -> bool:
+        spoke = any(is_reply(entry) and self._is_recent(stamp(entry)) for entry in entries)
+        return self._dialog_closed() or spoke or super()._sees_answer(entries)
+
+
+class RequestWatch(DialogWatch):
+    """For a permission request. The event has no call id, so the call is recognised by its tool and input."""
+
+    def __init__(self, hook: Hook, *, dialog_hidden: bool = False) -> None:
+        agent = hook.field("agent_id")
+        super().__init__(hook, subagent_folder(hook.transcript) / f"agent-{agent}.jsonl" if agent else None)
+        self._dialog_hidden = dialog_hidden
+        self._cover = f"{session_mark(hook, 'covered')}-{os.getpid()}"
+        self._covered_at = 0.0
+        self._calls: dict[str, bool] = {}  # id of each call to this tool: whether its input is ours
+        self._earlier: set[str] = set()  # calls that were past their dialog before the event
+        self._later: set[str] = set()
+        for line in lines_backwards(self._transcript, PROMPT_SEARCH_BYTES):
+            entry = parse_entry(line)
+            self._read(entry, appended=False)
+            if starts_turn(entry) or (any(self._calls.values()) and self._earlier):
+                break
+        self.answered()
+
+    def answered(self) -> bool:
+        if super().answered():
+            self.uncover()
+        elif time.time() > self._covered_at + 2:  # tells a Notification that this wait has its card
+            self._covered_at = time.time()
+            mark(self._cover)
+        return self._answered
+
+    def uncover(self) -> None:
+        remove(MARKS / self._cover)
+
+    def _is_our_input(self, theirs: Json) -> bool:
+        """Claude Code adds defaults and makes paths absolute before it calls the hook."""
+        ours, cwd = mapping(self._hook.event.get("tool_input")), self._hook.field("cwd")
+        return all(
+            ours[key] == value
+            or (key.endswith("path") and ours[key] == os.path.normpath(Path(cwd, os.path.expanduser(string(value)))))
+            for key, value in theirs.items()
+            if key in ours
+        )
+
+    def _read(self, entry: Json, *, appended: bool) -> None:
+        calls, written = content_blocks(entry, "tool_use"), stamp(entry)
+        past_dialog = [string(result.get("tool_use_id")) for result in content_blocks(entry, "tool_result")]
+        if entry.get("type") == "call-started":
+            calls, past_dialog = [{**entry, "id": entry.get("toolUseId")}], [string(entry.get("toolUseId"))]
+        elif entry.get("type") == "declined-call":
+            call = mapping(entry.get("call"))
+            calls, past_dialog, written = [call], [string(call.get("id"))], stamp({"timestamp": call.get("at")})
+        elif entry.get("type") not in ("user", "assistant"):
+            return
+        for call in calls:
+            if call.get("name") == self._hook.field("tool_name"):
+                self._calls.setdefault(string(call.get("id")), self._is_our_input(mapping(call.get("input"))))
+        (self._later if appended and self._is_recent(written) else self._earlier).update(past_dialog)
+
+    def _sees_answer(self, entries: list[Json]) -> bool:
+        for entry in entries:
+            self._read(entry, appended=True)
+        open_calls = self._calls.keys() - self._earlier
+        # If no input matches, another hook has rewritten ours.
+        ours = {call for call in open_calls if self._calls[call]} or open_calls
+        return bool(ours & self._later) or (not self._dialog_hidden and self._dialog_closed())
+
+
+# --- 6. LLM ----------------------------------------------------------------------------------------------------------
+
+LLM_SECONDS = 5
+LLM_INPUT_LENGTH = 20_000
+PROMPTS = {
+    "zh": "将消息压缩成简短口语化的中文，去除所有Markdown格式。保留核心信息，最多100字。只输出压缩结果。",
+    "en": "Compress the message into concise conversational English. Remove all Markdown formatting. "
+    "Keep core info only, max 50 words. Output only the result.",
+}
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace")
+
+
+def post_json(url: str, body: Json, seconds: float, headers: Mapping[str, str] | None = None) -> tuple[int, Json]:
+    """The status and the JSON reply ({} if there is none). Raises OSError, at the latest after `seconds`."""
+    import threading
+    import urllib.request
+
+    # Built by hand so that it follows no redirect, and loads certificates only for https.
+    opener = urllib.request.OpenerDirector()
+    secure = urlsplit(url).scheme == "https"
+    opener.add_handler(urllib.request.HTTPSHandler() if secure else urllib.request.HTTPHandler())
+    if not is_loopback(host_of(url)):
+        opener.add_handler(urllib.request.ProxyHandler())
+    sent_headers = {"Content-Type": "application/json", "User-Agent": f"claude-notify/{__version__}", **(headers or {})}
+    outcome: list[tuple[int, Json] | Exception] = []
+
+    def exchange() -> None:
+        try:
+            with opener.open(urllib.request.Request(url, encode(body), sent_headers), timeout=seconds) as response:
+                outcome.append((response.status, parse_entry(response.read(1_000_000))))
+        except Exception as error:
+            outcome.append(error)
+
+    # A socket timeout covers neither the name look-up nor a server that drips bytes.
+    thread = threading.Thread(target=exchange, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome:
+        raise OSError(f"no answer from {host_of(url)} in time")
+    if isinstance(outcome[0], Exception):
+        raise OSError(f"cannot reach {host_of(url)}: {getattr(outcome[0], 'reason', outcome[0])}")
+    return outcome[0]
+
+
+def llm_endpoint(llm: Llm) -> tuple[str, bool]:
+    """The full URL, and whether it speaks Anthropic's protocol rather than OpenAI's."""
+    parts = urlsplit(llm.url)
+    path = parts.path.rstrip("/")
+    guess = path.endswith("/messages") or parts.hostname == "api.anthropic.com" or "anthropic" in path.split("/")
+    anthropic = llm.protocol == "anthropic" if llm.protocol else guess and not path.endswith("/chat/completions")
+    if not path.endswith(("/messages", "/chat/completions")):
+        path = path.removesuffix("/v1") + "/v1/messages" if anthropic else (path or "/v1") + "/chat/completions"
+    return parts._replace(path=path).geturl(), anthropic
+
+
+def llm_text(reply: Json) -> str:
+    text = "".join(string(block.get("text")) for block in mappings(reply.get("content")) if block.get("type") == "text")
+    for choice in mappings(reply.get("choices"))[:1]:
+        text = string(mapping(choice.get("message")).get("content"))
+    text = text.rpartition("</think>")[2]
+    return "" if "<think>" in text else text.strip()
+
+
+def compress(llm: Llm, text: str) -> str:
+    """A short form of the text, within LLM_SECONDS in all. Raises Problem if there is none."""
+    if llm.unusable:
+        raise Problem(llm.unusable)
+    deadline = time.monotonic() + LLM_SECONDS
+    url, anthropic = llm_endpoint(llm)
+    message = {"role": "user", "content": text[-LLM_INPUT_LENGTH:]}
+    if anthropic:
+        headers = {"anthropic-version": "2023-06-01", **({"x-api-key": llm.key} if llm.key else {})}
+        body: Json = {"model": llm.model, "system": PROMPTS[llm.lang], "messages": [message]}
+    else:
+        headers = {"Authorization": f"Bearer {llm.key}"} if llm.key else {}
+        body = {"model": llm.model, "messages": [{"role": "system", "content": PROMPTS[llm.lang]}, message]}
+    length_fields = ["max_tokens", "max_completion_tokens"][:: -1 if host_of(url) == "api.openai.com" else 1]
+    no_thinking = PROVIDERS.get(host_of(url), ("", {}))[1]
+    while (seconds := deadline - time.monotonic()) > 0:
+        try:
+            status, reply = post_json(url, {**body, length_fields[0]: 1024, **no_thinking}, seconds, headers)
+        except OSError as error:
+            raise Problem(str(error)) from None
+        complaint = encode(reply.get("error") or reply.get("msg") or "no text").decode()
+        if status == 200 and (short := llm_text(reply)):
+            return short
+        if status == 400 and length_fields[0] in complaint and length_fields[1:] and not anthropic:
+            del length_fields[0]
+        elif status == 400 and no_thinking:
+            no_thinking = {}
+        else:
+            complaint = complaint.replace(llm.key, "***") if llm.key else complaint
+            raise Problem(f"{host_of(url)} answered HTTP {status}: {complaint[:200]}")
+    raise Problem(f"no answer from {host_of(url)} in time")
+
+
+# --- 7. Safe text ----------------------------------------------------------------------------------------------------
+
+MASK = "***"
+INERT = r"[\w!#%*+,./:=?@^~\\{}\[\]$-]"  # cannot end a shell word
+KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
+KEY_IN_PROSE = KEY_HEADER + r"(?P<secret>(?:(?!-----[BE])[\s\S])+(?=-----END)|(?:(?:\s|\\n)+[\w+/=]{16,})+)"
+# Between a forged header and footer there could be commands, so only what looks like Base64 is hidden.
+KEY_IN_COMMAND = KEY_HEADER + (
+    r"(?:\s+[-+]?(?:Proc-Type|DEK-Info): \S+)*"
+    r"(?P<secret>(?:(?:\s|\\[rn]|-(?!-))+(?:[A-Za-z0-9+/]{16,}=*|[A-Za-z0-9+/]+=+(?=\s|\\)))+)"
+)
+# (Words of which the lower-cased text must hold one, pattern). The words spare most texts the cost of compiling.
+SECRET_SHAPES = [
+    (
+        "sk- k_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- hf_ npm_ pypi- aiza ya29. whsec_ xai- ltai akid",
+        r"(?:(?<![A-Za-z0-9])|(?<=\\n))(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|hf_|npm_|pypi-"
+        r"|AIza|ya29\.|whsec_|gsk_|xai-|LTAI|AKID)"
+        r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])(?P<secret>[\w-]{16,})",
+    ),
+    ("akia asia xox", r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|xox[a-z]-)(?P<secret>[\w-]{10,})"),
+    ("eyj", r"(?:(?<![\w-])|(?<=\\n))eyJ(?P<secret>[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"),
+    (":aa", r"(?<=[0-9]{8}:AA)(?P<secret>[\w-]{30,})"),
+    ("hook", r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/|/api/webhooks/[0-9]+/)(?P<secret>[\w/-]{8,})"),
+    ("://", r"://[^\s/:@]{0,99}:(?P<secret>[^\s/]{1,200})@"),
+    (
+        "authorization",
+        r"(?i)authorization\\?[\"']?\]? *[:=,] *\\?[\"']?"
+        r"(?:(?:bearer|basic|token|bot|apikey) +|(?=[\w.~+/=-]{0,99}?[0-9]))(?P<secret>[\w.~+/=-]{4,})",
+    ),
+    ("bearer", r"(?i)\bbearer +(?=[\w.~+/=-]{0,99}?[0-9])(?P<secret>[\w.~+/=-]{16,})"),
+    ("cookie:", r"(?i)cookie: *[\w.-]+=(?P<secret>[\w.~+/=%-]{8,})"),
+    ("curl", r"\bcurl\b.{0,500}?\s(?:-u|--user)[ =]*[\"']?[^\s:]{1,99}:(?P<secret>[^\s\"'$][^\s\"']*)"),
+]
+SECRET_WORDS = "key token secret pass pwd credential"
+ASSIGNMENT = (
+    r"(?<![\w-])(?P<name>[\w-]*?(?i:key|token|secret|pass(?:word|wd|phrase)?|pwd|credentials?)"
+    r"(?i:_(?:base|[0-9]+|prod|dev|test|old|new))?)(?P<gap>(?:\\?[\"']\]?)?[ \t]*[:=][ \t]*| (?!-))"
+    rf"(?=\\?(?P<quote>[\"'])(?P<quoted>.{{1,5000}}?)\\?(?P=quote)|(?P<word>{INERT}{{1,5000}}))"
+)
+TELLING_NAME = r"(?i)(?:api|access|private|auth|app|license|signing|encryption)[_-]?key|token|secret|pass\w|_pass|pwd"
+NOT_A_SECRET = (
+    r"(?i)(?:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|[0-9]{1,3}|\W+)[,.]?$"
+    r"|\$(?:[A-Z_][\w./-]*$|[({])|[<{]|%\w+%$|(?:~|\.\.?)/|/(?-i:[a-z]+|Users)/"
+)
+
+
+def is_secret(name: str, gap: str, value: str, quoted: bool, following: str) -> bool:
+    """Whether `name=value` holds a credential, as opposed to code such as `sort_key=len` or `token = lex()`."""
+    if re.match(NOT_A_SECRET, value) or (not quoted and (following == "(" or re.match(r"[\w.]+\[|=|:", value))):
+        return False
+    if name.isupper() and (gap == "=" or (quoted and gap != " ")):
+        return True
+    if (gap == " " and not name.startswith("--")) or not (name.isupper() or re.search(TELLING_NAME, name)):
+        return False
+    password = re.search(r"(?i)passw|passph|secret|pwd", name) is not None
+    if quoted or name.startswith("--"):
+        return len(value) >= 6 or password
+    if len(value) >= 6 and re.search("[0-9]", value) and not re.fullmatch(r"[a-z_]+[0-9]?(?:\.\w+)+,?", value):
+        return True
+    ends_word = gap == "=" and following != ")" and not set(value) & set(".,")
+    return password and (ends_word or (gap == ": " and following in ("", "\n") and value.isalnum()))
+
+
+def inert_part(text: str, start: int, end: int) -> int:
+    """Where masking must stop in a command, so that it hides nothing that the shell would run."""
+    secret, opening = text[start:end], text[start - 1 : start]
+    is_data = opening == "'" or (opening == '"' and not re.search(r"[$`\\]", secret))
+    if is_data and re.fullmatch(r"""(?:[^'"\\#]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*""", text[: start - 1]):
+        return end  # that quote really opens a string
+    return start + len(re.split(r"\$[({]|[\s`;|&<>()'\"]", secret)[0])
+
+
+def is_executed(name: str, text: str) -> bool:
+    use = rf"\$\{{?{re.escape(name)}\b"
+    as_command = rf"(?:^|[;&|(`]|\b(?:eval|exec|source|sudo|env|then|do)|\s-[ce])[ \t]*[\"']?{use}"
+    return f"${name}" in text.replace("${", "$") and bool(
+        re.search(rf"(?m){as_command}|{use}.*\| *(?:\w*sh|python|node|perl)", text)
+    )
+
+
+def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
+    lowered = text.lower()
+    for words, pattern in SECRET_SHAPES:
+        if any(word in lowered for word in words.split()):
+            yield from (found.span("secret") for found in re.finditer(pattern, text, re.ASCII))
+    if any(word in lowered for word in SECRET_WORDS.split()):
+        for found in re.finditer(ASSIGNMENT, text, re.ASCII):
+            name, gap, quoted = found["name"], found["gap"], bool(found["quote"])
+            start, end = found.span("quoted" if quoted else "word")
+            is_wanted = is_secret(name, gap, text[start:end], quoted, text[end : end + 1])
+            if is_wanted and not (command and is_executed(name, text)):
+                if name.isupper() and not quoted:  # a password in a .env file runs to the end of its word
+                    end += len(re.split(r"[^!-~]|[`\"']", text[end : end + 200])[0].rstrip(";)"))
+                yield start, end
+
+
+def mask(text: str, *, command: bool = False) -> str:
+    """Hide secrets. In a `command`, which the user is asked to approve, nothing that would run is hidden."""
+    if "PRIVATE KEY" in text:
+        pattern = KEY_IN_COMMAND if command else KEY_IN_PROSE
+        text = re.sub(pattern, lambda key: key[0][: key.start("secret") - key.start()] + f"\n{MASK}\n", text)
+    pieces, position = [], 0
+    for start, end in sorted(secret_spans(text, command)):
+        end = inert_part(text, start, end) if command else end
+        if end > max(start, position):
+            pieces += [text[position:start], MASK] if start >= position else []
+            position = end
+    return "".join(pieces) + text[position:]
+
+
+def visible(text: str) -> str:
+    """Spell out control, direction-changing and blank-looking characters."""
+
+    def spell(found: re.Match[str]) -> str:
+        shows = found[0].isprintable() and found[0] not in "\u034f\u115f\u1160\u2800\u3164\uffa0"
+        return found[0] if shows else f"⟨U+{ord(found[0]):04X}⟩"
+
+    return re.sub(r"[^\n\t -~]", spell, text)
+
+
+def without_mentions(text: str) -> str:
+    """A zero-width space breaks the tag where an entity would show as such: in code and in text messages."""
+    return re.sub(r"(?i)<(?=\s*/?(?:at|person)\b)", "<\u200b", text) if "<" in text else text
+
+
+def without_addresses(text: str) -> str:
+    """Some tenants refuse any message with an e-mail address. No disguise passes but this one."""
+    return re.sub(r"(?<=[\w.+-])@(?=[\w-]+\.[A-Za-z])", "[at]", text)
+
+
+def clip(text: str, length: int) -> str:
+    line = " ".join(text[: length * 10].split())
+    return line if len(line) <= length else line[: length - 1] + "…"
+
+
+def fenced(code: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("```+", code))])
+    return f"{fence}{language[:20]}\n{without_mentions(code)}\n{fence}"
+
+
+INLINE = (
+    r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`))"
+    r"|!?\[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?(?: \"[^\"\n]*\")?\)"
+    r"|(?:<(?=http[^\s>]*>))?(?P<url>https?://[!#-;=?-_a-{}~]+)>?"
+    r"|\\?[<`]|&(?=#?\w+;)|(?<=!)\[|(?<=\])[(:]"
+)
+PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
+TABLE = r"(?m)(^[^|\n]*\|.*\n(?=.*\|)(?=.*-)[ \t>|:-]+$(?:\n.*\|.*)*)"
+
+
+def disarm_inline(found: re.Match[str]) -> str:
+    if found["code"]:
+        return without_mentions(found["code"])
+    if found["target"] is not None:
+        label = re.sub(INLINE, disarm_inline, found["label"])
+        url = quote(found["target"], "/?#=&%+:@,;!$", errors="replace")
+        if re.fullmatch(PLAIN_URL, url, re.ASCII):
+            return f"[{label or url}]({url})"
+        return f"{label} ({re.sub(INLINE, disarm_inline, found['target'])})" if label else f"`{url}`"
+    if found["url"]:
+        url = found["url"].rstrip(".,;:!?*_)]'")
+        shown = url if re.fullmatch(PLAIN_URL, url, re.ASCII) else f"`{url}`"
+        touches_text = found.string[found.end() : found.end() + 1].strip()
+        return shown + found["url"][len(url) :] + (" " if touches_text else "")
+    return f"&#{ord(found[0][-1])};"
+
+
+def keep_ending(markdown: str, length: int) -> list[tuple[str | None, str]]:
+    """The last `length` characters, as pieces, so that a cut inside code leaves it code."""
+    kept: list[tuple[str | None, str]] = []
+    for language, text in reversed(split_fences(markdown)):
+        if len(text) > length:
+            return [(None, "..."), *([(language, text[-length:])] if length > 0 else []), *reversed(kept)]
+        kept.append((language, text))
+        length -= len(text) + 1
+    return kept[::-1]
+
+
+def safe_prose(text: str) -> str:
+    text = re.sub(INLINE, disarm_inline, text) if re.search(r"[][<`&]|://", text) else text
+    return text.replace("~~~", "&#126;~~")  # a cut, or a quotation, can leave a fence among prose
+
+
+def safe_markdown(pieces: list[tuple[str | None, str]], tables: int) -> str:
+    """Markdown that mentions nobody and that Feishu accepts. Tables beyond the first `tables` become code."""
+    out = []
+    for language, text in pieces:
+        if language is not None:
+            out.append(fenced(text, language))
+            continue
+        parts = re.split(TABLE, text) if "|" in text else [text]  # prose, table, prose, ...
+        as_code = range(1 + 2 * max(tables, 0), len(parts), 2)
+        out.append("".join(fenced(part) if n in as_code else safe_prose(part) for n, part in enumerate(parts)))
+        tables -= len(parts) // 2
+    return "\n".join(out)
+
+
+# --- 8. Cards --------------------------------------------------------------------------------------------------------
+
+MAX_BODY_BYTES = 20_000
+ENVELOPE_BYTES = 100  # the timestamp and the signature
+MAX_TABLES = 3
+
+# Key: (zh, en).
+WORDING = {
+    "asks": ("Claude 等你回复", "Claude needs your reply"),
+    "done": ("Claude 已完成", "Claude has finished"),
+    "failed": ("Claude 出错停止", "Claude stopped on an error"),
+    "waits": ("Claude 在等你", "Claude is waiting for you"),
+    "permission": ("Claude 请求权限", "Claude needs permission"),
+    "question": ("Claude 有问题问你", "Claude has a question"),
+    "plan": ("Claude 的计划待批准", "Claude has a plan to approve"),
+    "connected": ("Claude 通知已接通", "Claude notifications are connected"),
+    "thinking": ("思考过程", "Thinking"),
+    "answer": ("答复", "Answer"),
+    "full_answer": ("完整答复", "Full answer"),
+    "no_text": ("（本轮没有文字答复）", "(No text in this turn.)"),
+    "error": ("错误", "Error"),
+    "took": ("用时 {}", "Took {}"),
+    "background": ("仍在后台运行：{}", "Still running in the background: {}"),
+    "late": ("[迟到] ", "[Late] "),
+    "late_note": ("这条通知未能及时送达，发生于 {}。", "This could not be delivered on time. It happened at {}."),
+    "bare": ("Claude：会话 {} 需要你。", "Claude: session {} needs you."),
+    "subagent": ("来自子代理：{}", "From subagent: {}"),
+    "arguments": ("参数", "Arguments"),
+    "multiple": ("（可多选）", " (choose any)"),
+    "cut_terminal": (
+        "内容过长，卡片未完整显示。完整内容见终端。",
+        "Too long to show whole. The terminal has all of it.",
+    ),
+    "masked": ("疑似密钥的内容显示为 ***。", "What looks like a secret is shown as ***."),
+    "use_terminal": ("请到终端处理。", "Answer in the terminal."),
+    "headless": (
+        "claude -p 没有等待批准，此操作未获授权。想在飞书里批准，请把 PERMISSION_HEADLESS_WAIT 设为等待的秒数。",
+        "claude -p did not wait, so this was not approved. "
+        "To approve from Feishu, set PERMISSION_HEADLESS_WAIT to the seconds it may wait.",
+    ),
+    "headless_over": (
+        "claude -p 无法等待批准，此操作未获授权。",
+        "claude -p could not wait, so this was not approved.",
+    ),
+    "when": (
+        "Claude 向你提问、请求权限或出错时，你会收到卡片。",
+        "You get a card when Claude asks you something, needs permission or fails.",
+    ),
+    "when_always": ("每一轮结束时也会通知。", "So does every finished turn."),
+    "when_long": (
+        "运行 {:g} 秒以上的任务结束时也会通知；更短且没有提问的回合不通知。",
+        "A turn of {:g} seconds or more is reported too; a quicker one that asks nothing stays silent.",
+    ),
+    "when_never": ("没有提问的回合不通知。", "A turn that asks nothing stays silent."),
+    "when_held": (
+        "你在电脑前时，卡片会等到终端空闲 {:g} 秒再发；你先回复了就不发。",
+        "While you are at the keyboard, a card waits until the terminal has been idle for {:g} seconds, "
+        "and is dropped if you answer first.",
+    ),
+}
+
+
+def say(lang: str, key: str, *values: object, wording: Mapping[str, tuple[str, str]] = WORDING) -> str:
+    return wording[key][lang == "en"].format(*values)
+
+
+class Block(NamedTuple):
+    """A part of a notice. `kind` is "markdown", "thinking", "code", "plain" or "note"."""
+
+    kind: str
+    text: str
+    label: str = ""
+    language: str = ""
+    folded: bool = False
+    limit: int = MAX_BODY_BYTES  # characters
+
+
+class Notice(NamedTuple):
+    """What to say, with secrets already masked. The outbox stores this, so new fields need defaults."""
+
+    lang: str
+    colour: str
+    headline: str
+    where: str
+    asked: str
+    blocks: list[Block]
+    footer: str = ""
+    cut_note: str = ""  # shown if a block does not fit
+    buttons: tuple[tuple[str, str, str], ...] = ()  # action, label, URL
+    as_text: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.headline} · {self.where}"
+
+
+def plain_text(text: str) -> Json:
+    return {"tag": "plain_text", "content": without_mentions(text)}
+
+
+def cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + "..."
+
+
+def block_element(block: Block, tables: int) -> Json:
+    shown = cut(block.text, block.limit)
+    if block.kind == "markdown":
+        return {"tag": "markdown", "content": safe_markdown(keep_ending(block.text, block.limit), tables)}
+    if block.kind == "thinking":
+        return {"tag": "markdown", "content": safe_markdown(split_fences(shown), 0)}
+    if block.kind == "code" and "```" not in shown:  # whether Feishu honours longer fences is not known
+        return {"tag": "markdown", "content": fenced(shown, block.language)}
+    small = {"text_size": "notation", "text_color": "grey"} if block.kind == "note" else {}
+    return {"tag": "div", "text": {**plain_text(shown), **small}}
+
+
+def button_row(buttons: tuple[tuple[str, str, str], ...]) -> Json:
+    columns = []
+    for action, label, url in buttons:
+        style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
+        behaviors = [{"type": "open_url", "default_url": url}]
+        button = {"tag": "button", "type": style, "text": plain_text(label), "behaviors": behaviors}
+        columns.append({"tag": "column", "width": "auto", "elements": [button]})
+    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
+
+
+def card_message(notice: Notice) -> Json:
+    elements: list[Json] = []
+    last_markdown = next((block for block in reversed(notice.blocks) if block.kind == "markdown"), None)
+    for block in notice.blocks:
+        element = block_element(block, MAX_TABLES if block is last_markdown else 0)
+        if block.folded:
+            arrow = {"tag": "standard_icon", "token": "down-small-ccm_outlined"}
+            header = {"title": plain_text(block.label), "icon": arrow, "icon_expanded_angle": -180}
+            elements.append({"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]})
+        else:
+            elements += [{"tag": "markdown", "content": f"**{block.label}**"}, element] if block.label else [element]
+    if notice.buttons:
+        elements.append(button_row(notice.buttons))
+    if notice.footer:
+        elements += [{"tag": "hr"}, block_element(Block("note", notice.footer), 0)]
+    subtitle = {"subtitle": plain_text(notice.asked)} if notice.asked else {}
+    preview = without_mentions(f"{notice.where} · {notice.asked or notice.headline}")
+    card = {
+        "schema": "2.0",
+        "config": {"update_multi": True, "summary": {"content": preview}},
+        "header": {"template": notice.colour, "title": plain_text(notice.title), **subtitle},
+        "body": {"elements": elements},
+    }
+    return {"msg_type": "interactive", "card": card}
+
+
+def text_message(notice: Notice) -> Json:
+    parts = [notice.title]
+    for block in notice.blocks:
+        if block.kind == "markdown" and len(block.text) > block.limit:
+            parts.append("..." + block.text[len(block.text) - block.limit :])
+        else:
+            parts.append((f"{block.label}\n" if block.kind != "markdown" else "") + cut(block.text, block.limit))
+    parts += ["\n".join(f"{label}: {url}" for _, label, url in notice.buttons), notice.footer]
+    text = "\n\n".join(part.strip("\n") for part in parts if part)
+    return {"msg_type": "text", "content": {"text": without_mentions(text)}}
+
+
+def bare_message(notice: Notice) -> Json:
+    session = re.search(r"--resume (\S+)", notice.footer)
+    return {"msg_type": "text", "content": {"text": say(notice.lang, "bare", session[1] if session else "")}}
+
+
+def limited(notice: Notice, thinking: int, others: int) -> Notice:
+    """The notice with its blocks no longer than these numbers of characters."""
+    blocks = [
+        block._replace(limit=min(block.limit, thinking if block.kind == "thinking" else others))
+        for block in notice.blocks
+        if thinking or block.kind != "thinking"
+    ]
+    if notice.cut_note and any(len(block.text) > block.limit for block in blocks):
+        blocks.append(Block("plain", f"⚠️ {notice.cut_note}"))
+    return notice._replace(blocks=blocks)
+
+
+def render(notice: Notice) -> Json:
+    """The message body, within Feishu's size limit. Thinking gives way first, then the longest blocks."""
+    if notice.as_text:
+        notice = notice._replace(blocks=[block for block in notice.blocks if not block.folded])
+    build = text_message if notice.as_text else card_message
+
+    def fitting(thinking: int, others: int) -> Json | None:
+        body = build(limited(notice, thinking, others))
+        return body if len(encode(body)) <= MAX_BODY_BYTES - ENVELOPE_BYTES else None
+
+    def longest(attempt: Callable[[int], Json | None]) -> Json | None:
+        best, low, high = None, 0, MAX_BODY_BYTES
+        while high - low > 100:
+            middle = (low + high) // 2
+            best, low, high = (body, middle, high) if (body := attempt(middle)) else (best, low, middle)
+        return best
+
+    if whole := fitting(MAX_BODY_BYTES, MAX_BODY_BYTES):
+        return whole
+    if without_thinking := fitting(0, MAX_BODY_BYTES):
+        return longest(lambda length: fitting(length, MAX_BODY_BYTES)) or without_thinking
+    return longest(lambda length: fitting(0, length)) or bare_message(notice)
+
+
+# --- 9. Delivery -----------------------------------------------------------------------------------------------------
+
+LOG_FILE = HOME / "claude-notify.log"
+MAX_LOG_BYTES = 256_000
+OUTBOX = STATE / "outbox"
+OUTBOX_FORMAT = 1
+REQUEST_SECONDS = 10
+RETRY_SECONDS = 600
+
+# Feishu's codes that no retry mends, and what does.
+REMEDIES = {
+    19001: "the webhook URL is wrong, or the bot was deleted: run setup --webhook URL",
+    19021: "the signature was refused: check FEISHU_WEBHOOK_SECRET and this computer's clock",
+    19022: "this computer's address is not on the bot's IP allow-list",
+    19024: 'the bot demands a keyword: add "Claude" to its keywords',
+}
+
+
+def log(message: str, hook: Hook | None = None) -> None:
+    subject = f"{hook.field('session_id')[:8]} {hook.kind}: " if hook else ""
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {visible(clip(mask((subject + message)[:2000]), 500))}\n"
+    with contextlib.suppress(OSError), open_private(LOG_FILE, "ab") as file:
+        file.write(line.encode())
+        if file.tell() > MAX_LOG_BYTES:
+            os.replace(LOG_FILE, f"{LOG_FILE}.1")
+
+
+class Delivery(NamedTuple):
+    """`outcome`: "sent", "refused" (this message), "busy" or "down" (for now), "broken" (for good), "withdrawn"."""
+
+    outcome: str
+    detail: str = ""
+
+
+def signed(body: Json, secret: str) -> Json:
+    if not secret:
+        return body
+    import base64
+    import hmac
+
+    timestamp = str(int(time.time()))
+    signature = hmac.digest(f"{timestamp}\n{secret}".encode("utf-8", "replace"), b"", "sha256")
+    return {"timestamp": timestamp, "sign": base64.b64encode(signature).decode(), **body}
+
+
+def post_message(body: Json, destination: Destination) -> Delivery:
+    try:
+        status, reply = post_json(destination.url, signed(body, destination.secret), REQUEST_SECONDS)
+    except OSError as error:
+        return Delivery("down", str(error))
+    code, message = reply.get("code", reply.get("StatusCode")), string(reply.get("msg"))
+    if code == 0 and status == 200:
+        return Delivery("sent")
+    if not isinstance(code, int):
+        outcome = {429: "busy", 413: "refused", 404: "broken", 405: "broken"}.get(status, "down")
+        return Delivery(outcome, f"HTTP {status} from {host_of(destination.url)}, not a Feishu bot's reply")
+    detail = f"Feishu code {code}: {REMEDIES.get(code) or message[:200]}"
+    if status == 429 or code in (11232, 11233, 11247) or "too many request" in message.lower():
+        return Delivery("busy", detail)
+    if status >= 500 or "internal error" in message.lower():
+        return Delivery("down", detail)
+    # Which parts of a card are searched for the keyword is not documented, so text may still pass.
+    return Delivery("broken" if code in REMEDIES and code != 19024 else "refused", detail)
+
+
+def send(notice: Notice, destination: Destination) -> Delivery:
+    """One attempt. What Feishu refuses is resent at once in a plainer form."""
+    result = first = post_message(render(notice), destination)
+    if result.outcome == "refused" and re.search(r"11248|230028|sensitive", result.detail):
+        blocks = [block._replace(text=without_addresses(block.text)) for block in notice.blocks]
+        where, asked = without_addresses(notice.where), without_addresses(notice.asked)
+        notice = notice._replace(where=where, asked=asked, blocks=blocks)
+        result = post_message(render(notice), destination)
+    if result.outcome == "refused" and not notice.as_text:
+        result = post_message(render(notice._replace(as_text=True)), destination)
+    if result.outcome == "refused":
+        result = post_message(bare_message(notice), destination)
+    if result.outcome == "sent" and first.outcome == "refused":
+        return Delivery("sent", f"in a plainer form, after {first.detail}")
+    return result._replace(outcome="broken") if result.outcome == "refused" else result
+
+
+def note_health(destination: Destination, result: Delivery) -> None:
+    """Leave word for the next Stop hook, the first time that a destination is found broken."""
+    name = f"broken-{digest(destination.url, destination.secret)}"
+    if result.outcome == "sent":
+        remove(MARKS / name)
+        with contextlib.suppress(OSError):
+            alert = parse_entry(Path(ALERT_FILE).read_bytes())
+            if alert.get("source") == destination.source:  # mended before it was told
+                remove(ALERT_FILE)
+    elif result.outcome == "broken" and mark(name):
+        with contextlib.suppress(OSError), open_private(Path(ALERT_FILE), "wb") as file:
+            file.write(encode({"source": destination.source, "text": mask(result.detail)}))
+
+
+def deliver(
+    notice: Notice,
+    destination: Destination,
+    seconds: float = RETRY_SECONDS,
+    retry_on: tuple[str, ...] = ("busy", "down"),
+    wanted: Callable[[], bool] = lambda: True,
+) -> Delivery:
+    """Send, backing off and retrying for up to `seconds`."""
+    deadline, pause = time.time() + seconds, 1.0
+    while (result := send(notice, destination)).outcome in retry_on and time.time() < deadline:
+        if pause == 1:
+            log(f"will retry: {result.detail}")
+        time.sleep(pause * (0.5 + os.urandom(1)[0] / 512))  # sessions that failed together retry apart
+        pause = min(pause * 2, 30)
+        if not wanted():
+            return Delivery("withdrawn", "answered in the meantime")
+    note_health(destination, result)
+    return result
+
+
+class Parcel:
+    """A notice in the outbox. Whoever holds the file's lock is delivering it; a dead process holds no lock."""
+
+    def __init__(self, path: Path, file: IO[bytes] | None) -> None:
+        self._path, self._file = path, file
+
+    @classmethod
+    def new(cls) -> Parcel:
+        path = OUTBOX / f"{time.time_ns()}-{os.getpid()}.json"
+        try:
+            file = open_private(path, "xb")
+            lock(file)
+        except OSError:
+            return cls(path, None)  # with a full disk it is still sent, from memory
+        return cls(path, file)
+
+    def write(self, notice: Notice, destination: Destination, fired: float) -> None:
+        fields = {**notice._asdict(), "blocks": [block._asdict() for block in notice.blocks]}
+        route = {"source": destination.source, "webhook": digest(destination.url)}  # never the URL itself
+        self._replace_content(encode({"format": OUTBOX_FORMAT, "fired": fired, **route, "notice": fields}))
+
+    def _replace_content(self, content: bytes) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):  # unbuffered, so that a full disk cannot fail close() as well
+                os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+                os.ftruncate(self._file.fileno(), os.write(self._file.fileno(), content))
+
+    def discard(self) -> None:
+        self._replace_content(b"")  # another process may have opened it already
+        if self._file:
+            self._file.close()
+        remove(self._path)
+
+
+def late_notice(record: Json) -> Notice:
+    notice = Notice(**{**record["notice"], "blocks": [Block(**block) for block in record["notice"]["blocks"]]})
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(record["fired"]))
+    blocks = [Block("note", say(notice.lang, "late_note", when)), *notice.blocks]
+    return notice._replace(headline=say(notice.lang, "late") + notice.headline, blocks=blocks)
+
+
+def flush_outbox(destinations: list[Destination]) -> None:
+    """Send what others gave up on: each to its own webhook, or to the one that has replaced it in the same place."""
+    for path in sorted(OUTBOX.glob("*.json")):
+        with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+            if not lock(file, wait=False):
+                continue
+            record = parse_entry(file.read())
+            if time.time() - record.get("fired", modified(path) or time.time()) > DAY:
+                Parcel(path, file).discard()
+                log(f"dropped after a day in the outbox: {mapping(record.get('notice')).get('where', path.name)}")
+                continue
+            routes = [each for each in destinations if digest(each.url) == record.get("webhook")]
+            routes += [each for each in destinations if each.source == record.get("source")]
+            if not routes or record.get("format") != OUTBOX_FORMAT:
+                continue
+            result = deliver(late_notice(record), routes[0], retry_on=("busy",))
+            log(f"late card for {record['notice']['where']}: {result.outcome} {result.detail}")
+            if result.outcome == "sent":
+                Parcel(path, file).discard()
+            else:
+                destinations = [each for each in destinations if each != routes[0]]
+
+
+# --- 10. Events ------------------------------------------------------------------------------------------------------
+
+WAITING_NOTIFICATIONS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog", "agent_needs_input")
+CATCH_UP_SECONDS = 0.2  # the transcript has been seen to lag a Stop by 105 ms
+DIALOG_GRACE_SECONDS = 6
+
+
+class Tool(NamedTuple):
+    colour: str
+    subject: str  # the argument that says what the call is about
+    content: tuple[str, ...] = ()  # one argument to show below it, or two to show as a diff
+    language: str = ""
+
+
+TOOLS = {
+    "Bash": Tool("orange", "command", ("description",), "bash"),
+    "PowerShell": Tool("orange", "command", ("description",), "powershell"),
+    "Edit": Tool("yellow", "file_path", ("old_string", "new_string")),
+    "Write": Tool("yellow", "file_path", ("content",)),
+    "NotebookEdit": Tool("yellow", "notebook_path", ("new_source",)),
+    "Read": Tool("blue", "file_path"),
+    "Glob": Tool("blue", "pattern"),
+    "Grep": Tool("blue", "pattern"),
+    "WebFetch": Tool("turquoise", "url"),
+    "WebSearch": Tool("turquoise", "query"),
+    "Skill": Tool("purple", "skill"),
+    "ExitPlanMode": Tool("indigo", "plan"),
+    "AskUserQuestion": Tool("indigo", "questions"),
+}
+OTHER_TOOL = Tool("grey", "")
+
+
+class Plan(NamedTuple):
+    """What an event calls for."""
+
+    reason: str
+    notice: Notice | None = None
+    identity: str = ""  # the same for the same event fired twice
+    same_within: float = 2  # seconds after which an equal identity is a new event
+    compress: bool = False
+
+
+def parse_event(raw_event: bytes, fired: float) -> Hook:
+    if len(raw_event) > MAX_EVENT_BYTES:
+        raise Problem(f"the event is larger than {MAX_EVENT_BYTES:,} bytes")
+    try:
+        event = json.loads(raw_event.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise Problem(f"the event on stdin is not valid JSON: {error}") from None
+    if not isinstance(event, dict):
+        raise Problem("the event on stdin is not a JSON object")
+    project = os.environ.get("CLAUDE_PROJECT_DIR") or string(event.get("cwd")) or os.getcwd()
+    return Hook(event, Settings(Path(project)), fired)
+
+
+def host_name() -> str:
+    import socket
+
+    return socket.gethostname().split(".")[0]
+
+
+def duration(seconds: float) -> str:
+    hours, minutes, rest = int(seconds // 3600), int(seconds // 60 % 60), int(seconds % 60)
+    return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
+
+
+def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[Block], took: str = "") -> Notice:
+    lang, session = hook.settings["NOTIFY_LANG"], re.sub(r"[^\w-]", "", hook.field("session_id"))[:64]
+    title = session_title(hook.transcript) or session[:8]
+    names = [clip(mask(name), 60) for name in (host_name(), hook.settings.project.name, title) if name]
+    footer = " · ".join(part for part in (took, session and f"claude --resume {session}") if part)
+    as_text = hook.settings["FEISHU_MESSAGE_FORMAT"] == "text" and hook.kind != "PermissionRequest"
+    where, asked = visible(" · ".join(names)), clip(asked, 100)
+    return Notice(lang, colour, say(lang, headline), where, asked, blocks, footer, as_text=as_text)
+
+
+def finished_turn(hook: Hook, *, wait: bool) -> Turn:
+    while True:
+        turn = read_turn(hook.transcript, hook.field("prompt_id"), hook.field("last_assistant_message"), hook.fired)
+        # The event holds only the last text block; the blocks and thinking before it are worth a moment.
+        if turn.caught_up or not wait or time.time() > hook.fired + CATCH_UP_SECONDS:
+            return turn
+        time.sleep(0.02)
+
+
+def took(hook: Hook, turn: Turn) -> str:
+    return say(hook.settings["NOTIFY_LANG"], "took", duration(max(0, turn.ended - turn.began))) if turn.began else ""
+
+
+def turn_plan(hook: Hook, turn: Turn, reason: str, notice: Notice, compress: bool = False) -> Plan:
+    names = ("hook_event_name", "session_id", "prompt_id", "last_assistant_message", "stop_hook_active")
+    identity = digest([hook.event.get(name) for name in names], turn.identity)
+    return Plan(reason, notice, identity, DAY if hook.field("prompt_id") or turn.identity else 2, compress)
+
+
+def running_tasks(hook: Hook) -> list[Json]:
+    tasks = mappings(hook.event.get("background_tasks"))
+    return [task for task in tasks if task.get("status") not in ("completed", "failed", "killed", "stopped")]
+
+
+def why_turn_is_due(hook: Hook, turn: Turn, asks: bool) -> tuple[bool, str]:
+    threshold = hook.settings["STOP_NOTIFY_AFTER"]
+    if asks:
+        return True, "the final message needs input"
+    if any(task.get("type") in ("subagent", "workflow") for task in running_tasks(hook)):
+        return False, "subagents are still running, so another Stop follows"
+    if hook.settings.llm.mode == "compress_all":
+        return True, "llm_mode is compress_all"
+    if threshold == 0:
+        return True, "STOP_NOTIFY_AFTER is 0"
+    prompted = last_prompt_time(hook.transcript, hook.fired) if turn.began else None
+    if prompted is None:
+        return False, "the final message asks nothing, and the transcript does not show a long turn"
+    elapsed = max(0, turn.ended - prompted)
+    if elapsed >= threshold:
+        return True, f"the turn ended {duration(elapsed)} after the last prompt"
+    return False, f"the final message asks nothing, and {duration(elapsed)} is less than STOP_NOTIFY_AFTER"
+
+
+def plan_stop(hook: Hook, turn: Turn) -> Plan:
+    settings, lang = hook.settings, hook.settings["NOTIFY_LANG"]
+    final = mask(turn.final)
+    request = find_request(final)
+    due, reason = why_turn_is_due(hook, turn, bool(request))
+    if not due:
+        return Plan(reason)
+    blocks = []
+    if turn.thinking and (limit := settings["STOP_THINKING_MAX_LENGTH"]):
+        thinking = mask(turn.thinking[: 2 * MAX_BODY_BYTES])
+        blocks.append(Block("thinking", thinking, say(lang, "thinking"), folded=True, limit=limit))
+    answer = mask(turn.text) or say(lang, "no_text")
+    blocks.append(Block("markdown", answer, say(lang, "answer"), limit=settings["STOP_MESSAGE_MAX_LENGTH"]))
+    if tasks := [string(task.get("description")) or string(task.get("type")) for task in running_tasks(hook)]:
+        blocks.append(Block("note", say(lang, "background", clip(mask("; ".join(tasks)), 300))))
+    asked = re.sub(r"\*\*(?!\*)(.+?)\*\*|`|^#+ ", r"\1", request[-400:] or final.partition("\n")[0][:400])
+    headline, colour = ("asks", "orange") if request else ("done", "green")
+    notice = new_notice(hook, headline, colour, asked, blocks, took(hook, turn))
+    compress = settings.llm.mode == "compress_all" or (settings.llm.mode == "smart" and bool(request))
+    return turn_plan(hook, turn, reason, notice, compress and bool(turn.text))
+
+
+def plan_failure(hook: Hook, turn: Turn) -> Plan:
+    error = mask("\n".join(filter(None, map(hook.field, ("error", "last_assistant_message", "error_details")))))
+    label, limit = say(hook.settings["NOTIFY_LANG"], "error"), hook.settings["STOP_MESSAGE_MAX_LENGTH"]
+    blocks = [Block("plain", error or "unknown", label, limit=limit)]
+    return turn_plan(hook, turn, "the turn failed", new_notice(hook, "failed", "red", error, blocks, took(hook, turn)))
+
+
+def plan_notification(hook: Hook) -> Plan:
+    kind, message = hook.field("notification_type"), mask(hook.field("message"))
+    if kind not in WAITING_NOTIFICATIONS:
+        return Plan(f"{kind or 'this notification'} does not wait for the user")
+    covers = MARKS.glob(session_mark(hook, "covered") + "-*") if kind == "permission_prompt" else ()
+    if any(modified(cover) > hook.fired - 15 for cover in covers):
+        return Plan("the permission request has its own card")
+    blocks = [Block("plain", message or kind), Block("note", say(hook.settings["NOTIFY_LANG"], "use_terminal"))]
+    return Plan(f"{kind} waits for the user", new_notice(hook, "waits", "orange", message, blocks), digest(hook.event))
+
+
+def as_diff(old: str, new: str) -> str:
+    before, after = old.split("\n"), new.split("\n")
+    if old == new or len(before) + len(after) > 1000:  # matching lines takes quadratic time
+        return "\n".join([*(f"-{line}" for line in before), *(f"+{line}" for line in after)])
+    import difflib
+
+    return "\n".join(list(difflib.unified_diff(before, after, n=1000, lineterm=""))[3:])
+
+
+def as_argument(name: str, value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    return f"{name}: " + text.replace("\n", "\n  ")
+
+
+def questions_of(event: Json) -> list[Json]:
+    is_question = event.get("tool_name") == "AskUserQuestion"
+    return mappings(mapping(event.get("tool_input")).get("questions")) if is_question else []
+
+
+def request_blocks(event: Json, lang: str) -> list[Block]:
+    """Everything that a permission request would do, neither masked nor cut. No argument is left out."""
+    name, arguments = string(event.get("tool_name")), dict(mapping(event.get("tool_input")))
+    tool, blocks = TOOLS.get(name, OTHER_TOOL), []
+    if questions := questions_of(event):
+        del arguments["questions"]
+        for question in questions:
+            lines = [string(question.get("question")) + say(lang, "multiple") * bool(question.get("multiSelect"))]
+            for option in mappings(question.get("options")):
+                lines.append("• " + ": ".join(filter(None, [string(option.get(k)) for k in ("label", "description")])))
+            blocks.append(Block("plain", "\n".join(lines)))
+    elif tool.subject and string(arguments.get(tool.subject)):
+        kind = "markdown" if name == "ExitPlanMode" else "code"
+        blocks.append(Block(kind, arguments.pop(tool.subject), language=tool.language))
+    if tool.content and all(isinstance(arguments.get(key), str) for key in tool.content):
+        first, *second = (arguments.pop(key) for key in tool.content)
+        kind = "plain" if tool.content == ("description",) else "code"
+        blocks.append(Block("code", as_diff(first, *second), language="diff") if second else Block(kind, first))
+    rest = [as_argument(key, value) for key, value in arguments.items() if value is not False or not tool.subject]
+    if rest or not blocks:
+        blocks.append(Block("code", "\n".join(rest) or "{}", say(lang, "arguments")))
+    return [block._replace(text=block.text or '""') for block in blocks]
+
+
+def request_headline(event: Json) -> str:
+    return {"AskUserQuestion": "question", "ExitPlanMode": "plan"}.get(string(event.get("tool_name")), "permission")
+
+
+def subagent_line(hook: Hook) -> str:
+    if not (agent := hook.field("agent_id")):
+        return ""
+    name = hook.field("agent_type") or agent
+    with contextlib.suppress(Problem):
+        meta = read_json_object(subagent_folder(hook.transcript) / f"agent-{agent}.meta.json")
+        name += f" ({meta['description']})" if meta.get("description") else ""
+    return say(hook.settings["NOTIFY_LANG"], "subagent", clip(mask(name), 200))
+
+
+def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
+    """The card for a permission request. Unless the server gives a `closing` of its own, it points to the terminal."""
+    lang, name = hook.settings["NOTIFY_LANG"], hook.field("tool_name")
+    if closing is None:
+        headless = "headless_over" if hook.settings["PERMISSION_HEADLESS_WAIT"] else "headless"
+        closing = [Block("note", say(lang, headless if hook.headless else "use_terminal"))]
+    blocks, masked = [], False
+    for block in request_blocks(hook.event, lang) + closing:
+        # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
+        text = block.text if block.kind == "markdown" else block.text[: 3 * MAX_BODY_BYTES]
+        shown = mask(text, command=block.kind != "markdown")
+        limit = MAX_BODY_BYTES if text == block.text else min(MAX_BODY_BYTES, len(shown) - 1)
+        blocks.append(block._replace(text=visible(shown), limit=limit))
+        masked = masked or shown != text
+    headline = request_headline(hook.event)
+    tool_name = visible(clip(name, 100)) if headline == "permission" else ""
+    asked = f"{tool_name}: {blocks[0].text}" if tool_name else blocks[0].text.lstrip("# ")
+    if intro := " · ".join(filter(None, [tool_name, visible(subagent_line(hook))])):
+        blocks.insert(0, Block("plain", intro))
+    if masked:
+        blocks.append(Block("note", say(lang, "masked")))
+    notice = new_notice(hook, headline, TOOLS.get(name, OTHER_TOOL).colour, asked, blocks)
+    return notice._replace(cut_note=say(lang, "cut_terminal"))
+
+
+def plan_event(hook: Hook, *, wait: bool = False) -> Plan:
+    if muted_until():
+        return Plan("muted")
+    if hook.kind == "Stop":
+        return plan_stop(hook, finished_turn(hook, wait=wait))
+    if hook.kind == "StopFailure":
+        return plan_failure(hook, finished_turn(hook, wait=False))
+    if hook.kind == "Notification":
+        return plan_notification(hook)
+    if hook.kind == "PermissionRequest" and hook.headless:
+        run = digest(hook.field("session_id"), claude_pid())
+        return Plan("claude -p asked for permission", permission_notice(hook), run, DAY)
+    if hook.kind == "PermissionRequest":
+        return Plan("permission is needed", permission_notice(hook), digest(hook.event))
+    return Plan(f"no card is sent for {hook.kind or 'an event without a name'}")
+
+
+def compressed(notice: Notice, hook: Hook) -> Notice:
+    """The notice with a short answer on show and the full one folded, or as it is if the LLM fails."""
+    index, answer = next((n, block) for n, block in enumerate(notice.blocks) if block.kind == "markdown")
+    try:
+        short = mask(compress(hook.settings.llm, answer.text))
+    except Problem as problem:
+        log(f"not compressed: {problem}", hook)
+        return notice
+    full = answer._replace(label=say(notice.lang, "full_answer"), folded=True)
+    blocks = [*notice.blocks[:index], answer._replace(text=short), full, *notice.blocks[index + 1 :]]
+    return notice._replace(blocks=blocks)
+
+
+def watch_for(hook: Hook) -> Watch:
+    if hook.kind == "PermissionRequest":
+        return RequestWatch(hook)
+    return DialogWatch(hook) if hook.field("notification_type") in WAITING_NOTIFICATIONS[:3] else Watch(hook)
+
+
+def hold(hook: Hook, watch: Watch) -> bool:
+    """Wait while the user is at the desk. False if the card is no longer wanted."""
+    desk = Desk(hook)
+    # A subagent's dialog has only just appeared: whoever is there gets a moment to answer it.
+    grace = DIALOG_GRACE_SECONDS if hook.interactive and hook.field("agent_id") else 0
+    while desk.holds_card() or time.time() < hook.fired + grace:
+        time.sleep(POLL_SECONDS)
+        if watch.answered() or muted_until():
+            return False
+    return True
+
+
+def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, watch: Watch) -> Delivery:
+    parcel = Parcel.new()
+    parcel.write(notice, destination, hook.fired)  # before the hold, so that a reboot loses nothing
+    result = Delivery("withdrawn", "answered or muted while the card was held")
+    if hold(hook, watch):
+        if plan.compress:
+            notice = compressed(notice, hook)
+            parcel.write(notice, destination, hook.fired)
+        ends_with_dialog = isinstance(watch, DialogWatch) and hook.interactive
+        result = deliver(notice, destination, wanted=lambda: not (ends_with_dialog and watch.answered()))
+    if result.outcome in ("sent", "withdrawn"):
+        parcel.discard()
+    return result
+
+
+def work(hook: Hook) -> None:
+    """All that an event calls for, away from Claude Code."""
+    left = hook.kind == "SessionEnd" and hook.field("reason") in ("prompt_input_exit", "clear")
+    if left or (hook.kind == "UserPromptSubmit" and not hook.field("prompt").startswith("<task-notification>")):
+        mark(session_mark(hook, "moved-on"))
+    if not (destination := hook.settings.destination):
+        log("; ".join(["no card: no Feishu webhook is set up (run setup)", *hook.settings.problems[:1]]), hook)
+        return
+    watch = watch_for(hook)
+    plan = plan_event(hook, wait=hook.interactive)
+    if not plan.notice:
+        log(f"no card: {plan.reason}", hook)
+    elif not mark(f"seen-{plan.identity}", plan.same_within):
+        log("no card: it already has one", hook)
+    else:
+        result = carry_out(hook, plan, plan.notice, destination, watch)
+        kept = result.outcome not in ("sent", "withdrawn")
+        log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
+        if kept:
+            return
+    if not muted_until():
+        flush_outbox(hook.settings.destinations)
+    forget_old_marks()
+
+
+def can_have_buttons() -> bool:
+    return sys.platform != "win32" and SERVER_SCRIPT.is_file()
+
+
+def seconds_to_wait(hook: Hook) -> float:
+    """How long a PermissionRequest hook may wait for an answer from Feishu."""
+    if not can_have_buttons() or muted_until():
+        return 0
+    seconds: float = min(hook.settings["PERMISSION_REQUEST_TIMEOUT"], DAY)
+    if hook.headless:
+        return min(seconds, float(hook.settings["PERMISSION_HEADLESS_WAIT"]))
+    if hook.field("agent_id"):  # its dialog stays hidden while we wait
+        desk = Desk(hook)
+        return 0 if desk.holds_card() else seconds if desk.terminal else min(seconds, 120)
+    return seconds
+
+
+def continue_as_server_program(raw_event: bytes, *arguments: str) -> None:
+    """Run callback_server.py in this very process: it is the one that Claude Code waits for and signals."""
+    from importlib.machinery import SourceFileLoader
+
+    sys.modules["claude_notify"] = sys.modules[__name__]
+    sys.argv = [str(SERVER_SCRIPT), *arguments]
+    sys.stdin = io.TextIOWrapper(io.BytesIO(raw_event))
+    program = SourceFileLoader("claude-notify", str(SERVER_SCRIPT)).get_code("claude-notify")
+    assert program
+    exec(program, {"__name__": "__main__", "__file__": str(SERVER_SCRIPT)})
+
+
+def print_json(value: Json) -> None:
+    sys.stdout.buffer.write(json.dumps(value).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def tell_alert() -> None:
+    with contextlib.suppress(OSError):
+        alert = parse_entry(Path(ALERT_FILE).read_bytes())
+        os.unlink(ALERT_FILE)  # of several sessions, only one gets past this
+        if text := alert.get("text"):
+            print_json({"systemMessage": f"claude-notify cannot send cards. {text}. To check: python3 {SCRIPT} doctor"})
+
+
+def run_hook(raw_event: bytes) -> None:
+    """The events that hand_off_or_keep() kept."""
+    hook = parse_event(raw_event, time.time())
+    if hook.kind == "PermissionRequest" and hook.settings.destination and (seconds := seconds_to_wait(hook)):
+        try:
+            continue_as_server_program(raw_event, "--wait", repr(hook.fired), repr(seconds))
+        except Exception as error:
+            log(f"no buttons: {error if isinstance(error, Problem) else repr(error)}", hook)
+    elif hook.kind == "Stop" and not hook.headless:  # nothing else shows a systemMessage
+        tell_alert()
+    start_worker(raw_event)
+
+
+def print_message(notice: Notice, settings: Settings) -> None:
+    secret = settings.destination.secret if settings.destination else ""
+    sys.stdout.buffer.write(encode(signed(render(notice), secret)) + b"\n")
+
+
+def dry_run(raw_event: bytes) -> None:
+    hook = parse_event(raw_event, time.time())
+    plan = plan_event(hook)
+    remarks = ["a real run would ask the LLM to compress it"] * plan.compress + hook.settings.problems
+    print(f"{'card' if plan.notice else 'no card'}: {plan.reason}", *remarks, sep="\n", file=sys.stderr)
+    if hook.kind == "PermissionRequest" and seconds_to_wait(hook):
+        continue_as_server_program(raw_event, "--dry-run")
+    elif plan.notice:
+        print_message(plan.notice, hook.settings)
+
+
+# --- 11. Set-up ------------------------------------------------------------------------------------------------------
+
+CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
+# Event: what to register besides the command. Claude Code ends a hook after 600 s unless told otherwise.
+EVENTS: dict[str, Json] = {
+    "Stop": {},
+    "StopFailure": {},
+    "Notification": {},
+    "PermissionRequest": {"timeout": DAY},
+    "SessionEnd": {},
+}
+DEMO_TURN = {
+    "zh": (
+        "修复上传重试",
+        "重试循环吞掉了超时异常，所以失败的上传看起来是成功的。",
+        "已修复 `upload.py` 的重试逻辑，42 个测试全部通过。\n\n要不要我顺便更新文档？",
+    ),
+    "en": (
+        "Fix upload retries",
+        "The retry loop swallows timeouts, so a failed upload looks like a success.",
+        "I fixed the retry loop in `upload.py`, and all 42 tests pass.\n\nShould I update the docs too?",
+    ),
+}
+
+
+def our_command(*arguments: str) -> str:
+    import shlex
+
+    return shlex.join(["python3", SCRIPT, *arguments])
+
+
+def hook_command() -> str:
+    import shlex
+
+    # A virtualenv belongs to some project and may go with it.
+    in_venv = sys.prefix != sys.base_prefix
+    interpreter = os.path.realpath(getattr(sys, "_base_executable", sys.executable)) if in_venv else sys.executable
+    return shlex.join(python_command(SCRIPT, interpreter)) + " || true"
+
+
+def is_our_hook(entry: object) -> bool:
+    """By what it runs: others' notifiers may well be called claude_notify.py too."""
+    command = f"{mapping(entry).get('command')} {mapping(entry).get('args')}".replace("\\", "/")
+    ours = ('SourceFileLoader("claude-notify"', "claude-notify/claude_notify.py", SCRIPT.replace("\\", "/"))
+    return any(sign in command for sign in ours)
+
+
+def our_hooks(settings: Json, event: str) -> list[Json]:
+    groups = mappings(mapping(settings.get("hooks")).get(event))
+    return [entry for group in groups for entry in mappings(group.get("hooks")) if is_our_hook(entry)]
+
+
+def with_our_hooks(settings: Json, wanted: dict[str, Json]) -> Json:
+    """Claude Code's settings with exactly the `wanted` hooks of ours, and all else as it was."""
+    hooks = settings.get("hooks", {})
+    if not isinstance(hooks, dict) or not all(isinstance(hooks.get(event, []), list) for event in wanted):
+        raise Problem(f'{CLAUDE_SETTINGS}: "hooks" must map each event to a list')
+    hooks = dict(hooks)
+    for event in [*hooks, *(event for event in wanted if event not in hooks)]:
+        if our_hooks(settings, event) == ([wanted[event]] if event in wanted else []):
+            continue
+        groups = []
+        for group in hooks.get(event, []):
+            if not any(map(is_our_hook, mappings(mapping(group).get("hooks")))):
+                groups.append(group)
+            elif others := [entry for entry in group["hooks"] if not is_our_hook(entry)]:
+                groups.append({**group, "hooks": others})
+        hooks[event] = groups + ([{"hooks": [wanted[event]]}] if event in wanted else [])
+        if not hooks[event]:
+            del hooks[event]
+    if hooks == settings.get("hooks", {}):
+        return settings
+    return {key: value for key, value in {**settings, "hooks": hooks}.items() if hooks or key != "hooks"}
+
+
+def write_atomically(path: Path, content: bytes, mode: int) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open_private(temporary, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        os.replace(temporary, path)
+    except OSError as error:
+        remove(temporary)
+        raise Problem(f"{path} cannot be written: {error.strerror}") from None
+
+
+def rewrite(path: Path, content: bytes, mode: int | None = None) -> None:
+    """Replace a user's file, keeping a backup, its mode, and a symbolic link to it."""
+    if path.exists():
+        write_atomically(path.with_name(f"{path.name}.claude-notify.bak"), path.read_bytes(), 0o600)
+        mode = mode or path.stat().st_mode & 0o7777
+    write_atomically(Path(os.path.realpath(path)), content, mode or 0o600)
+
+
+def register(wanted: dict[str, Json]) -> bool:
+    """Whether settings.json had to change."""
+    try:
+        before = read_json_object(CLAUDE_SETTINGS)
+        after = with_our_hooks(before, wanted)
+    except Problem as problem:
+        raise Problem(f"{problem}. It was left untouched; mend it and try again.") from None
+    if after != before:
+        text = json.dumps(after, ensure_ascii=False, indent=2) + "\n"
+        rewrite(CLAUDE_SETTINGS, text.encode("utf-8", "backslashreplace"))
+    return after != before
+
+
+def checked_webhook(url: str) -> str:
+    try:
+        return parse_url(url.strip())
+    except ValueError as error:
+        raise Problem(f"That is not a webhook: {error}.") from None
+
+
+def install(webhook: str | None, secret: str | None) -> int:
+    import py_compile
+
+    if webhook is not None:
+        checked_webhook(webhook)
+    command = hook_command()
+    changed = register({event: {"type": "command", "command": command, **extra} for event, extra in EVENTS.items()})
+    for script in (SCRIPT, str(SERVER_SCRIPT)):
+        with contextlib.suppress(OSError):  # only a head start for the first hook
+            py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    print(f"Hooks {'registered' if changed else 'already registered'} in {CLAUDE_SETTINGS}.")
+    if changed:
+        print("Restart any open Claude Code session to use them.")
+    connected = Settings(HOME).destination
+    if webhook or secret or (not connected and os.isatty(0)):
+        return setup(webhook, secret)
+    if not connected:
+        print(f"Next, connect Feishu: {our_command('setup', '--webhook', 'URL')}")
+    return 0
+
+
+def uninstall() -> int:
+    print(f"Hooks removed from {CLAUDE_SETTINGS}." if register({}) else f"No hooks of ours in {CLAUDE_SETTINGS}.")
+    return 0
+
+
+def save_variables(path: Path, variables: dict[str, str]) -> None:
+    before = read_env_text(path)
+    lines = {name: f"{name}={shell_quoted(value)}" for name, value in variables.items()}
+    text = re.sub(ENV_LINE, lambda line: lines.get(line["name"], line[0]), before)
+    missing = [line for name, line in lines.items() if name not in parse_env(text)[0]]
+    text = "\n".join(filter(None, [text.rstrip("\n"), *missing])) + "\n"
+    if text != before:
+        rewrite(path, text.encode("utf-8", "surrogateescape"), 0o600)
+
+
+def shell_quoted(value: str) -> str:
+    return value if re.fullmatch(r"[\w:/.+=-]*", value) else '"' + re.sub(r'(["\\$])', r"\\\1", value) + '"'
+
+
+def send_test_card(settings: Settings, destination: Destination) -> Delivery:
+    lang = settings["NOTIFY_LANG"]
+    after = 0 if settings.llm.mode == "compress_all" else settings["STOP_NOTIFY_AFTER"]
+    turns = {0: "when_always", float("inf"): "when_never"}.get(after, "when_long")
+    lines = [say(lang, "when"), say(lang, turns, after)]
+    lines += [say(lang, "when_held", settings["NOTIFY_DELAY"])] * bool(settings["NOTIFY_DELAY"])
+    notice = Notice(lang, "green", say(lang, "connected"), host_name(), "", [Block("plain", "\n".join(lines))])
+    return deliver(notice, destination, 5, retry_on=("busy",))
+
+
+def setup(webhook: str | None, secret: str | None) -> int:
+    if webhook is None and secret is None:
+        if not os.isatty(0):
+            raise Problem(f"Give the bot's webhook: {our_command('setup', '--webhook', 'URL')}")
+        import getpass
+
+        print("In a Feishu group, open Settings > Bots > Add Bot > Custom Bot, and copy its webhook URL.")
+        if not (webhook := input("Webhook URL (Enter to skip): ").strip()):
+            print(f"Skipped. Later: {our_command('setup')}")
+            return 0
+        secret = getpass.getpass("Signing secret (Enter if the bot has none): ") or None
+    path = HOME / ".env"
+    variables = {} if webhook is None else {"FEISHU_WEBHOOK_URL": checked_webhook(webhook)}
+    save_variables(path, variables if secret is None else {**variables, "FEISHU_WEBHOOK_SECRET": secret.strip()})
+    print(f"Saved in {path}.")
+    settings = Settings(HOME)
+    if not (saved := next((each for each in settings.destinations if each.source == str(path)), None)):
+        raise Problem(f"It holds no webhook yet: {our_command('setup', '--webhook', 'URL')}")
+    if settings.destination and settings.destination.url != saved.url:
+        print(f"Note: the webhook in {settings.destination.source} comes before it.")
+    if (result := send_test_card(settings, saved)).outcome != "sent":
+        raise Problem(f"The test card was not delivered. {result.detail}")
+    print("Sent a test card. It says when cards will come.")
+    return 0
+
+
+def card_lines(element: Json) -> Iterator[str]:
+    if element["tag"] == "collapsible_panel":
+        yield f"▸ {element['header']['title']['content']}: {element['elements'][0]['content']}"
+    elif element["tag"] != "hr":
+        yield from element.get("text", element)["content"].replace("**", "").split("\n")
+    yield ""
+
+
+def demo() -> int:
+    import tempfile
+
+    settings = Settings(Path.cwd())
+    title, thinking, answer = DEMO_TURN[settings["NOTIFY_LANG"]]
+    asked_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - 154))
+    reply = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": answer}]
+    entries = [
+        {"type": "user", "timestamp": asked_at, "message": {"content": title}},
+        {"type": "ai-title", "aiTitle": title},
+        {"type": "assistant", "message": {"content": reply}},
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        transcript = Path(folder, "demo.jsonl")
+        transcript.write_bytes(b"\n".join(map(encode, entries)))
+        event = {"hook_event_name": "Stop", "session_id": "demo", "transcript_path": str(transcript)}
+        hook = Hook(event, settings, time.time())
+        plan = plan_stop(hook, finished_turn(hook, wait=False))
+    assert plan.notice
+    notice = compressed(plan.notice, hook) if plan.compress else plan.notice
+    if not settings.destination:
+        card = render(notice._replace(as_text=False))["card"]
+        lines = [line for element in card["body"]["elements"] for line in card_lines(element)]
+        print(f"┌ {notice.title}", *(f"│ {line}" for line in [notice.asked, "", *lines[:-1]]), "└", sep="\n")
+        print(f"To get this card in Feishu: {our_command('setup', '--webhook', 'URL')}")
+    elif (result := deliver(notice, settings.destination, 5, retry_on=("busy",))).outcome == "sent":
+        print("Sent the sample card to Feishu.")
+    else:
+        raise Problem(f"The sample card was not delivered. {result.detail}")
+    return 0
+
+
+def check_hooks() -> str:
+    import shlex
+
+    settings = read_json_object(CLAUDE_SETTINGS)
+    if missing := [event for event in EVENTS if not our_hooks(settings, event)]:
+        raise Problem(f"not registered for {', '.join(missing)}. Run: {our_command('install')}")
+    if settings.get("disableAllHooks"):
+        raise Problem(f"disableAllHooks is set in {CLAUDE_SETTINGS}: remove it")
+    commands = {string(entry.get("command")) for event in EVENTS for entry in our_hooks(settings, event)}
+    for word in (word for command in commands for word in shlex.split(command)):
+        if os.path.isabs(word) and not os.path.exists(word):
+            raise Problem(f"they run {word}, which is gone. Run: {our_command('install')}")
+    return f"registered in {CLAUDE_SETTINGS}"
+
+
+def check_settings(settings: Settings) -> str:
+    if settings.problems:
+        raise Problem("\n       ".join(settings.problems))
+    return f"no bad values for {settings.project}"
+
+
+def check_state() -> str:
+    with open_private(STATE / "probe", "wb") as file:
+        file.write(b"probe")
+    remove(STATE / "probe")
+    return f"{HOME} is writable, with {len(list(OUTBOX.glob('*.json')))} in the outbox"
+
+
+def check_feishu(settings: Settings) -> str:
+    if not settings.destination:
+        raise Problem(f"no webhook is set up. Run: {our_command('setup', '--webhook', 'URL')}")
+    if (result := send_test_card(settings, settings.destination)).outcome != "sent":
+        raise Problem(f"{result.detail} (webhook from {settings.destination.source})")
+    return f"sent a test card to the webhook from {settings.destination.source}"
+
+
+def check_llm(llm: Llm) -> str:
+    if llm.mode == "none":
+        return "llm_mode is none"
+    compress(llm, DEMO_TURN[llm.lang][2])
+    return f"llm_mode is {llm.mode}, and {llm.model} at {host_of(llm.url)} answers"
+
+
+def check_buttons() -> str:
+    import subprocess
+
+    if not can_have_buttons():
+        return "none: they need callback_server.py beside this script, on Linux, macOS or WSL"
+    command = [*python_command(str(SERVER_SCRIPT)), "--check"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    if done.returncode:
+        raise Problem(done.stderr.strip().rpartition("\n")[2])
+    return done.stdout.strip()
+
+
+def doctor() -> int:
+    settings = Settings(Path(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()))
+    checks: dict[str, Callable[[], str]] = {
+        "Hooks": check_hooks,
+        "Settings": lambda: check_settings(settings),
+        "State": check_state,
+        "Feishu": lambda: check_feishu(settings),
+        "LLM": lambda: check_llm(settings.llm),
+        "Buttons": check_buttons,
+    }
+    print(f"claude-notify {__version__}, Python {sys.version.split()[0]}")
+    broken = False
+    for name, check in checks.items():
+        try:
+            print(f"ok     {name}: {check()}", flush=True)
+        except (Problem, OSError, ValueError) as problem:
+            print(f"BROKEN {name}: {mask(str(problem))}", flush=True)
+            broken = True
+    if until := muted_until():
+        print(f"Muted for another {duration(until - time.time())}. To end that: {our_command('unmute')}")
+    recent = [line.decode("utf-8", "replace") for line in lines_backwards(LOG_FILE, 1) if line][:10]
+    print(f"\nLast decisions, from {LOG_FILE}:", *(reversed(recent) if recent else ["none yet"]), sep="\n  ")
+    return int(broken)
+
+
+def mute(length: str) -> int:
+    try:
+        seconds = parse_seconds(length if length[-1:].isalpha() else "")
+    except ValueError:
+        raise Problem(f"Cannot mute for {length!r}: give a time with its unit, such as 30m, 2h or 1d.") from None
+    write_atomically(MUTE_FILE, repr(time.time() + seconds).encode(), 0o600)
+    print(f"Muted for {duration(seconds)}. To end that: {our_command('unmute')}")
+    return 0
+
+
+def unmute() -> int:
+    MUTE_FILE.unlink(missing_ok=True)
+    print("Cards are on.")
+    return 0
+
+
+# --- 12. Main --------------------------------------------------------------------------------------------------------
+
+
+def run_command(arguments: list[str]) -> int:
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog="claude_notify.py",
+        description="Feishu/Lark cards for Claude Code. With no command, handles one hook event from stdin.",
+    )
+    parser.add_argument("--version", action="version", version=f"claude-notify {__version__}")
+    parser.add_argument("--dry-run", action="store_true", help="print the message for the event on stdin; send nothing")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    table: list[tuple[Callable[..., int], str]] = [
+        (install, "register the hooks in Claude Code's settings.json"),
+        (uninstall, "remove those hooks"),
+        (setup, "save a Feishu webhook and send a test card"),
+        (demo, "send a sample card, or show it here if Feishu is not set up"),
+        (doctor, "check each link of the chain (sends a test card) and show the last decisions"),
+        (mute, "send nothing for a while"),
+        (unmute, "end the mute"),
+    ]
+    for function, summary in table:
+        command = commands.add_parser(function.__name__, help=summary, description=summary)
+        command.set_defaults(run=function)
+        if function in (install, setup):
+            command.add_argument("--webhook", metavar="URL", help="the webhook of a Feishu custom bot")
+            command.add_argument("--secret", help="the bot's signing secret, if it has one")
+        elif function is mute:
+            command.add_argument("length", nargs="?", default="2h", help="such as 30m, 2h or 1d (default: 2h)")
+    try:
+        options = vars(parser.parse_args(arguments))
+        if options["dry_run"] and "run" in options:
+            parser.error("--dry-run takes an event on stdin, not a command")
+    except SystemExit as stop:
+        return int(bool(stop.code))  # argparse exits 2, which from a hook would make Claude continue
+    if options.pop("dry_run"):
+        dry_run(read_stdin())
+    elif run := options.pop("run", None):
+        return int(run(**options))
+    else:
+        parser.print_help()
+    return 0
+
+
+def run_quietly(job: Callable[[], None]) -> int:
+    """The error boundary of the hook and its worker: one line in the log, and exit 0."""
+    try:
+        job()
+    except Exception as error:
+        log(f"no card: {error if isinstance(error, Problem) else repr(error)}")
+    return 0
+
+
+def main(arguments: list[str]) -> int:
+    if RUN_AS_HOOK:
+        run_quietly(lambda: run_hook(KEPT_EVENT))
+        os._exit(0)  # Claude Code is waiting, and an orderly shutdown takes milliseconds
+    if arguments[:1] == ["--worker"]:
+        return run_quietly(lambda: work(parse_event(read_stdin(), float(arguments[1]))))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that cannot show Chinese still gets the rest
+    try:
+        return run_command(arguments)
+    except (Problem, OSError) as problem:
+        print(f"claude-notify: {problem}", file=sys.stderr)
+        return int("--dry-run" not in arguments)
+    except (KeyboardInterrupt, EOFError):
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
