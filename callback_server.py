@@ -365,7 +365,7 @@ class WaitingHook:
         self._raw_event = raw_event
         self._hook = hook = core.parse_event(raw_event, fired)
         self._deadline = fired + seconds
-        self._hides_dialog = hook.interactive and bool(hook.field("agent_id"))
+        self._hides_dialog = core.is_interactive() and bool(hook.field("agent_id"))
         self._desk = core.Desk(hook)
         self._keystroke = self._desk.last_keystroke()
         self._watch = core.RequestWatch(hook, dialog_hidden=bool(hook.field("agent_id")))

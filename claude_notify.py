@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 
 SCRIPT = os.path.abspath(__file__)
 CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+USER_ENV_FILES = [os.path.join(os.path.dirname(SCRIPT), ".env"), os.path.join(CLAUDE_DIR, "claude-notify", ".env")]
 ALERT_FILE = os.path.join(CLAUDE_DIR, "claude-notify", "state", "alert")
 MAX_EVENT_BYTES = 16_000_000
 
@@ -78,12 +79,38 @@ def read_stdin() -> bytes:
     return sys.stdin.buffer.read(MAX_EVENT_BYTES + 1) if sys.stdin else b""
 
 
+def is_headless() -> bool:
+    """Under `claude -p`, or the SDK."""
+    attended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED")
+    return attended == "0" or (attended != "1" and os.environ.get("CLAUDE_CODE_ENTRYPOINT", "").startswith("sdk"))
+
+
+def is_interactive() -> bool:
+    """Neither headless nor run by hand."""
+    return bool(os.environ.get("CLAUDE_CODE_ENTRYPOINT")) and not is_headless()
+
+
+def may_be_set(name: str) -> bool:
+    """False if the user's settings never mention a name, which is much quicker to learn than its value."""
+    for path in filter(os.path.isfile, USER_ENV_FILES):
+        with open(path, "rb") as file:
+            if name.encode() in file.read():
+                return True
+    return any(variable.endswith(name) for variable in os.environ)
+
+
+def may_need_stdout(raw_event: bytes) -> bool:
+    if b'"PermissionRequest"' in raw_event:
+        return not is_headless() or may_be_set("PERMISSION_HEADLESS_WAIT")
+    return not is_headless() and os.path.exists(ALERT_FILE)
+
+
 def hand_off_or_keep() -> bytes:
     """Exit at once unless the event may need an answer on stdout. Claude Code waits for this."""
     raw_event = b""
     try:
         raw_event = read_stdin()
-        if b'"PermissionRequest"' not in raw_event and not os.path.exists(ALERT_FILE):
+        if not may_need_stdout(raw_event):
             start_worker(raw_event)
             os._exit(0)
     except OSError:
@@ -297,7 +324,7 @@ class Settings:
         overrides = {name[len(prefix) :]: value for name, value in os.environ.items() if name.startswith(prefix)}
         self._overrides = Source(f"the {prefix}* environment of {project}", overrides)
         self._environment = Source(f"the environment of {project}", os.environ)
-        user_files = dict.fromkeys([Path(SCRIPT).with_name(".env"), HOME / ".env"])
+        user_files = dict.fromkeys(map(Path, USER_ENV_FILES))
         self._user_files = [self._read_env(path, ours=True) for path in user_files]
         self._project_file = self._read_env(project / ".env", ours=False)
         self._values = {name: self._value(name) for name in SETTINGS}
@@ -796,7 +823,7 @@ def find_request(message: str) -> str:
 
 
 class Hook(NamedTuple):
-    """One event, with what is known about the session that fired it."""
+    """One event, the settings of its project, and when it was fired."""
 
     event: Json
     settings: Settings
@@ -812,17 +839,6 @@ class Hook(NamedTuple):
     @property
     def transcript(self) -> Path:
         return Path(os.path.expanduser(self.field("transcript_path")))
-
-    @property
-    def headless(self) -> bool:
-        """`claude -p`, or the SDK."""
-        attended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED")
-        return attended == "0" or (attended != "1" and os.environ.get("CLAUDE_CODE_ENTRYPOINT", "").startswith("sdk"))
-
-    @property
-    def interactive(self) -> bool:
-        """Neither headless nor run by hand."""
-        return bool(os.environ.get("CLAUDE_CODE_ENTRYPOINT")) and not self.headless
 
 
 def claude_pid() -> int:
@@ -850,9 +866,9 @@ class Desk:
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
-        self._delay: float = hook.settings["NOTIFY_DELAY"] if hook.interactive else 0
+        self._delay: float = hook.settings["NOTIFY_DELAY"] if is_interactive() else 0
         self._last_prompt: float | None = None
-        self.terminal = find_terminal(claude_pid()) if hook.interactive and claude_pid() else ""
+        self.terminal = find_terminal(claude_pid()) if is_interactive() and claude_pid() else ""
 
     def last_keystroke(self) -> float | None:
         try:
@@ -1905,7 +1921,7 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
     lang, name = hook.settings["NOTIFY_LANG"], hook.field("tool_name")
     if closing is None:
         headless = "headless_over" if hook.settings["PERMISSION_HEADLESS_WAIT"] else "headless"
-        closing = [Block("note", say(lang, headless if hook.headless else "use_terminal"))]
+        closing = [Block("note", say(lang, headless if is_headless() else "use_terminal"))]
     blocks, masked = [], False
     for block in request_blocks(hook.event, lang) + closing:
         # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
@@ -1934,7 +1950,7 @@ def plan_event(hook: Hook, *, wait: bool = False) -> Plan:
         return plan_failure(hook, finished_turn(hook, wait=False))
     if hook.kind == "Notification":
         return plan_notification(hook)
-    if hook.kind == "PermissionRequest" and hook.headless:
+    if hook.kind == "PermissionRequest" and is_headless():
         run = digest(hook.field("session_id"), claude_pid())
         return Plan("claude -p asked for permission", permission_notice(hook), run, DAY)
     if hook.kind == "PermissionRequest":
@@ -1965,7 +1981,7 @@ def hold(hook: Hook, watch: Watch) -> bool:
     """Wait while the user is at the desk. False if the card is no longer wanted."""
     desk = Desk(hook)
     # A subagent's dialog has only just appeared: whoever is there gets a moment to answer it.
-    grace = DIALOG_GRACE_SECONDS if hook.interactive and hook.field("agent_id") else 0
+    grace = DIALOG_GRACE_SECONDS if is_interactive() and hook.field("agent_id") else 0
     while desk.holds_card() or time.time() < hook.fired + grace:
         time.sleep(POLL_SECONDS)
         if watch.answered() or muted_until():
@@ -1981,7 +1997,7 @@ def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, 
         if plan.compress:
             notice = compressed(notice, hook)
             parcel.write(notice, destination, hook.fired)
-        ends_with_dialog = isinstance(watch, DialogWatch) and hook.interactive
+        ends_with_dialog = isinstance(watch, DialogWatch) and is_interactive()
         result = deliver(notice, destination, wanted=lambda: not (ends_with_dialog and watch.answered()))
     if result.outcome in ("sent", "withdrawn"):
         parcel.discard()
@@ -1997,7 +2013,7 @@ def work(hook: Hook) -> None:
         log("; ".join(["no card: no Feishu webhook is set up (run setup)", *hook.settings.problems[:1]]), hook)
         return
     watch = watch_for(hook)
-    plan = plan_event(hook, wait=hook.interactive)
+    plan = plan_event(hook, wait=is_interactive())
     if not plan.notice:
         log(f"no card: {plan.reason}", hook)
     elif not mark(f"seen-{plan.identity}", plan.same_within):
@@ -2022,7 +2038,7 @@ def seconds_to_wait(hook: Hook) -> float:
     if not can_have_buttons() or muted_until():
         return 0
     seconds: float = min(hook.settings["PERMISSION_REQUEST_TIMEOUT"], DAY)
-    if hook.headless:
+    if is_headless():
         return min(seconds, float(hook.settings["PERMISSION_HEADLESS_WAIT"]))
     if hook.field("agent_id"):  # its dialog stays hidden while we wait
         desk = Desk(hook)
@@ -2063,7 +2079,7 @@ def run_hook(raw_event: bytes) -> None:
             continue_as_server_program(raw_event, "--wait", repr(hook.fired), repr(seconds))
         except Exception as error:
             log(f"no buttons: {error if isinstance(error, Problem) else repr(error)}", hook)
-    elif hook.kind == "Stop" and not hook.headless:  # nothing else shows a systemMessage
+    elif hook.kind == "Stop" and not is_headless():  # nothing else shows a systemMessage
         tell_alert()
     start_worker(raw_event)
 

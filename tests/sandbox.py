@@ -1,0 +1,164 @@
+"""A throw-away HOME and project, in which the product runs as Claude Code would run it."""
+
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from stand_in import until
+from transcripts import append, assistant, user
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SESSION = "5e5510aa-1111-4222-8333-444455556666"
+INTERACTIVE = {"CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_CODE_SESSION_ATTENDED": "1"}
+HEADLESS = {"CLAUDE_CODE_ENTRYPOINT": "sdk-cli", "CLAUDE_CODE_SESSION_ATTENDED": "0"}
+
+
+class Desk:
+    """A process on a terminal of its own, standing in for an interactive Claude Code."""
+
+    def __init__(self, box):
+        self._box = box
+        self._master, slave = pty.openpty()
+        self._device = os.ttyname(slave)
+        self.process = box.start(["sleep", "600"], stdin=slave)
+        os.close(slave)
+        self.env = {**INTERACTIVE, "CLAUDE_PID": str(self.process.pid)}
+        self.last_key(0)
+
+    def last_key(self, ago):
+        os.utime(self._device, (time.time() - ago, time.time()))
+
+    def status(self, status):
+        path = self._box.claude / "sessions" / f"{self.process.pid}.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps({"status": status}))
+
+    def hang_up(self):
+        os.close(self._master)
+
+
+class Sandbox:
+    def __init__(self, root, home="home"):
+        self.root, self.home, self.project = root, root / home, root / "shop"
+        self.claude = self.home / ".claude"
+        self.folder = self.claude / "claude-notify"
+        self.settings = self.claude / "settings.json"
+        self.transcript = self.claude / "projects" / "shop" / f"{SESSION}.jsonl"
+        for folder in (self.claude, self.project, root / "bin"):
+            folder.mkdir(parents=True)
+        (root / "bin" / "python3").symlink_to(os.path.realpath(sys.executable))
+        self.env = {"HOME": str(self.home), "PATH": f"{root}/bin:/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
+        self._started = []
+
+    def start(self, command, env=(), **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {**pipes, "cwd": self.project, "env": {**self.env, **dict(env)}, "start_new_session": True, **options}
+        self._started.append(subprocess.Popen([str(word) for word in command], **options))
+        return self._started[-1]
+
+    def run(self, command, env=(), stdin=b""):
+        process = self.start(command, env)
+        out, err = process.communicate(stdin if isinstance(stdin, bytes) else json.dumps(stdin).encode(), timeout=60)
+        return subprocess.CompletedProcess(command, process.returncode, out.decode(), err.decode())
+
+    def install(self, *arguments, env=(), check=True):
+        done = self.run([REPOSITORY / "install.sh", *arguments], env)
+        assert done.returncode == 0 or not check, done.stderr
+        return done
+
+    def cli(self, *arguments, **options):
+        return self.run(["python3", self.folder / "claude_notify.py", *arguments], **options)
+
+    def server(self, *arguments):
+        return self.run(["python3", self.folder / "callback_server.py", *arguments])
+
+    def configure(self, **variables):
+        with (self.folder / ".env").open("a") as file:
+            file.writelines(f"{name}={value}\n" for name, value in variables.items())
+
+    def command(self, event="Stop"):
+        return ["sh", "-c", json.loads(self.settings.read_bytes())["hooks"][event][-1]["hooks"][0]["command"]]
+
+    def event(self, name, **fields):
+        common = {"session_id": SESSION, "transcript_path": str(self.transcript), "cwd": str(self.project)}
+        return {**common, "hook_event_name": name, **fields}
+
+    def turn(self, answer="Shall I go on?", seconds=5, before=()):
+        """Write a turn to the transcript and return its Stop event."""
+        prompt_id = str(uuid.uuid4())
+        append(self.transcript, user("go", seconds, promptId=prompt_id), *before, assistant(answer))
+        return self.event("Stop", prompt_id=prompt_id, last_assistant_message=answer)
+
+    def request(self, tool="Bash", suggestions=(), **arguments):
+        fields = {"tool_name": tool, "tool_input": arguments, "permission_suggestions": list(suggestions)}
+        return self.event("PermissionRequest", **fields)
+
+    def fire(self, event, env=(), wait=True):
+        """Run the installed hook, which must succeed quietly. Returns its stdout."""
+        done = self.run(self.command(), env, event)
+        assert (done.returncode, done.stderr) == (0, "")
+        if wait:
+            self.settle()
+        return done.stdout
+
+    def ask(self, event, env=()):
+        """Start the installed PermissionRequest hook, without the shell that would hide its exit code."""
+        process = self.start(["sh", "-c", "exec " + self.command("PermissionRequest")[2]], env)
+        process.stdin.write(json.dumps(event).encode())
+        process.stdin.close()
+        return process
+
+    def processes(self, word=""):
+        """Ids of the live processes that run this sandbox's copy of the product."""
+        listing = subprocess.run(["ps", "-A", "-ww", "-o", "pid=,args="], capture_output=True, env=self.env).stdout
+        lines = [line for line in os.fsdecode(listing).splitlines() if f"{self.root}/" in line and word in line]
+        return [int(line.split()[0]) for line in lines if "claude_notify.py" in line or "callback_server.py" in line]
+
+    def settle(self):
+        until(lambda: not self.processes("--worker"))
+
+    @property
+    def log(self):
+        path = self.folder / "claude-notify.log"
+        return path.read_text(encoding="utf-8") if path.exists() else ""
+
+    @property
+    def outbox(self):
+        return sorted((self.folder / "state" / "outbox").glob("*.json"))
+
+    def kill(self, word=""):
+        while pids := self.processes(word):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+    def close_finished(self):
+        for process in [process for process in self._started if process.returncode is not None]:
+            self._started.remove(process)
+            for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
+                stream.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self._started:
+            process.kill()
+            process.wait()
+        self.close_finished()
+        self.kill()
+
+
+def decision(hook):
+    """What a PermissionRequest hook told Claude Code, once it has left with exit code 0."""
+    until(lambda: hook.poll() is not None)
+    out = hook.stdout.read()
+    assert (hook.returncode, hook.stderr.read()) == (0, b"")
+    return json.loads(out)["hookSpecificOutput"]["decision"] if out else None

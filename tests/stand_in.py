@@ -1,0 +1,60 @@
+"""What the loopback stand-ins share."""
+
+import contextlib
+import json
+import socketserver
+import threading
+import time
+from http.server import BaseHTTPRequestHandler
+
+
+def until(check, timeout=30):
+    """Poll until `check` returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (value := check()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still waiting after {timeout} s")
+        time.sleep(0.02)
+    return value
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        with contextlib.suppress(ConnectionError):
+            self.server.respond(self, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+
+    do_GET = do_POST
+
+    def reply(self, status, body, headers=()):
+        payload = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(payload)
+
+    def drip(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        while not self.server.closing.wait(0.2):
+            self.wfile.write(b" ")
+
+    def log_message(self, *args):
+        pass
+
+
+class StandIn(socketserver.ThreadingTCPServer):
+    """Subclasses define respond(handler, body)."""
+
+    daemon_threads = True
+    request_queue_size = 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.origin = f"http://127.0.0.1:{self.server_address[1]}"
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()

@@ -1,0 +1,355 @@
+"""The waiting hook and the server's lifetime."""
+
+import os
+import re
+import signal
+import socket
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from browser import Browser, press
+from sandbox import HEADLESS, INTERACTIVE, Desk, Sandbox, decision
+from stand_in import until
+from transcripts import append, assistant, result, started, timestamp, tool, user
+
+RULE = {
+    "type": "addRules",
+    "rules": [{"toolName": "Bash", "ruleContent": "npm install *"}],
+    "behavior": "allow",
+    "destination": "localSettings",
+}
+MODE = [
+    {"type": "addDirectories", "directories": ["/shop"], "destination": "session"},
+    {"type": "setMode", "mode": "acceptEdits", "destination": "session"},
+]
+SUBAGENT = {"agent_id": "a1", "agent_type": "reviewer"}
+
+
+@pytest.fixture
+def desk(box):
+    return Desk(box)
+
+
+def keeps_waiting(hook):
+    time.sleep(0.9)  # several of its looks at the terminal
+    return hook.poll() is None
+
+
+def is_waiting(box):
+    return list(box.folder.glob("state/marks/covered-*"))
+
+
+# --- Decisions
+
+
+@pytest.mark.parametrize(
+    ("action", "fields", "expected"),
+    [
+        ("allow", {}, {"behavior": "allow"}),
+        ("always", {}, {"behavior": "allow", "updatedPermissions": [RULE]}),
+        ("deny", {"reason": "用 pnpm\r\nplease"}, {"behavior": "deny", "message": "用 pnpm\nplease"}),
+        ("deny", {}, {"behavior": "deny", "message": "The user declined this from Feishu."}),
+        ("interrupt", {}, {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True}),
+    ],
+)
+def test_the_four_buttons(box, feishu, action, fields, expected):
+    hook = box.ask(box.request(suggestions=[RULE], command="npm install x"))
+    card = feishu.wait()
+    assert list(card.buttons) == ["批准运行", "始终允许", "拒绝运行", "拒绝并中断"]
+    assert "以后不再询问 Bash(npm install *)，其中 * 匹配任意内容（本项目" in card.text
+    assert "只能在这台电脑" in card.text
+    assert re.fullmatch(rf"http://127\.0\.0\.1:\d+/{action}\?id=[0-9a-f]{{32}}", card.link(action))
+    assert "Claude Code 已收到" in press(card, action, **fields).text
+    assert decision(hook) == expected
+    token = card.link(action)[-32:].encode()
+    assert not any(token in path.read_bytes() for path in box.home.rglob("*") if path.is_file())
+
+
+def test_a_mode_change_is_labelled_as_one(box, feishu):
+    hook = box.ask(box.request(suggestions=MODE, command="touch x"))
+    card = feishu.wait()
+    page = Browser().open(card.link("always"))
+    for text in (card.text, page.text):
+        assert "始终允许" not in text
+        assert all(
+            part in text for part in ("批准，并自动接受所有编辑", "允许访问目录 /shop", "acceptEdits", "仅本次会话")
+        )
+    page.submit()
+    assert decision(hook)["updatedPermissions"] == MODE
+
+
+def test_without_a_suggestion_there_is_no_always(box, feishu):
+    hook = box.ask(box.request(command="ls $(date)"))
+    card = feishu.wait()
+    assert list(card.buttons) == ["批准运行", "拒绝运行", "拒绝并中断"]
+    assert Browser().open(card.link("allow").replace("/allow", "/always"), {}).status == 404
+    assert hook.poll() is None
+
+
+def test_questions(box, feishu):
+    options = [{"label": "A"}, {"label": "B, b"}, {"label": "C"}]
+    questions = [{"question": f"Q{n}?", "options": options, "multiSelect": n == 1} for n in range(4)]
+    hook = box.ask(box.request("AskUserQuestion", questions=questions))
+    page = Browser().open(feishu.wait().link("allow"))
+    assert [field["type"] for field in page.find("input")][1:7] == ["radio"] * 3 + ["checkbox"] * 3
+    page = page.submit(q0="9")
+    assert (page.status, hook.poll()) == (400, None)
+    page.submit(q0="1", q1=["0", "2"], text1="D", q2="0", text2="neither")
+    answers = {"Q0?": "B, b", "Q1?": "A, C, D", "Q2?": "neither"}
+    assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
+
+
+def test_a_plan(box, feishu):
+    hook = box.ask(box.request("ExitPlanMode", plan="# Plan"))
+    assert list(feishu.wait().buttons) == ["批准计划", "退回修改", "拒绝并中断"]
+    press(feishu.wait(), "allow")
+    assert decision(hook) == {"behavior": "allow", "updatedInput": {"plan": "# Plan"}}
+
+
+def test_a_refused_card_keeps_its_links_as_text(box, feishu):
+    feishu.script = [(200, {"code": 11246, "msg": "ErrCode: 200621"})]
+    hook = box.ask(box.request(command="ls"))
+    Browser().open(re.search(r"批准运行: (\S+)", feishu.wait().text)[1]).submit()
+    assert decision(hook) == {"behavior": "allow"}
+
+
+# --- The terminal wins
+
+SIGNS = {
+    "started": lambda: started("ours", "Bash", command="make"),
+    "declined": lambda: {"type": "declined-call", "call": {"id": "ours", "name": "Bash", "at": timestamp()}},
+    "result": lambda: result("ours"),
+}
+
+
+@pytest.mark.parametrize("sign", [*SIGNS, "status"])
+def test_an_answer_in_the_terminal_withdraws_the_request(box, feishu, desk, sign):
+    desk.last_key(100)
+    desk.status("waiting")
+    hook = box.ask(box.request(command="make"), desk.env)
+    page = Browser().open(feishu.wait().link("interrupt"))
+    append(box.transcript, assistant(tool("Bash", "ours", command="make")))
+    assert keeps_waiting(hook)
+    desk.status("busy") if sign == "status" else append(box.transcript, SIGNS[sign]())
+    late = page.submit()  # at once: the hook has not looked yet
+    assert decision(hook) is None
+    assert (late.status, "已在终端里处理" in late.text, "✓" in late.text) == (410, True, False)
+
+
+def test_other_runs_are_no_sign(box, feishu):
+    def call(name, command="make", ago=1):
+        return assistant(tool("Bash", name, command=command), ago=ago)
+
+    append(box.transcript, user("go"), call("done"), result("done"), call("running"))
+    append(box.transcript, started("running", "Bash", command="make"), call("lagging"))
+    written_late = result("lagging")
+    hook = box.ask(box.request(command="make"))
+    feishu.wait()
+    append(box.transcript, written_late, call("ours"), call("other", "ls"), result("other"), result("running"))
+    assert keeps_waiting(hook)
+    append(box.transcript, result("ours"))
+    assert decision(hook) is None
+
+
+@pytest.mark.parametrize("written", ["sub/../a.txt", "rewritten by another hook"])
+def test_a_call_is_recognised_though_its_input_differs(box, feishu, written):
+    hook = box.ask(box.request("Read", file_path=str(box.project / "a.txt")))
+    feishu.wait()
+    append(box.transcript, assistant(tool("Read", "ours", file_path=written)), result("ours"))
+    assert decision(hook) is None
+
+
+def test_an_answer_at_the_desk_means_no_card_and_no_server(box, feishu, desk):
+    hook = box.ask(box.request(command="make"), desk.env)
+    assert until(lambda: is_waiting(box)) and keeps_waiting(hook)
+    append(box.transcript, SIGNS["started"]())
+    assert (decision(hook), box.processes(), feishu.attempts) == (None, [], [])
+
+
+def test_a_held_request_gets_one_card_when_the_user_leaves(box, feishu, desk):
+    hook = box.ask(box.request(command="make"), desk.env)
+    until(lambda: is_waiting(box))
+    notification = box.event("Notification", notification_type="permission_prompt", message="Claude needs you")
+    box.fire(notification, desk.env)
+    assert feishu.attempts == []
+    desk.last_key(61)
+    press(feishu.wait(), "allow")
+    assert (decision(hook), len(feishu.messages)) == ({"behavior": "allow"}, 1)
+    box.fire(notification, desk.env)  # a later dialog, of a kind that fires no PermissionRequest
+    assert len(feishu.messages) == 2
+
+
+@pytest.mark.parametrize("end", ["sigterm", "claude killed", "stdout closed", "server killed", "server stopped"])
+def test_failure_never_approves(box, feishu, desk, end):
+    desk.last_key(100)
+    hook = box.ask(box.request(command="make"), desk.env)
+    link = feishu.wait().link("allow")
+    until(lambda: "sent" in box.log)
+    if end == "stdout closed":
+        hook.stdout.close()
+        assert hook.wait(30) == 0
+    else:
+        {
+            "sigterm": hook.terminate,
+            "claude killed": lambda: (desk.process.kill(), desk.process.wait()),
+            "server killed": lambda: box.kill("--on-demand"),
+            "server stopped": lambda: box.server("stop"),
+        }[end]()
+        assert decision(hook) is None
+    box.settle()
+    assert len(feishu.messages) == 1
+    assert "server" in end or Browser().open(link).status == 410
+
+
+def test_a_timeout_never_approves(box, feishu):
+    box.configure(PERMISSION_REQUEST_TIMEOUT=2)
+    assert decision(box.ask(box.request(command="make"))) is None
+    assert "超时" in Browser().open(feishu.wait().link("allow"), {}).text
+
+
+def test_a_hook_that_cannot_confirm_is_not_reported_as_success(box, feishu):
+    hook = box.ask(box.request(command="make"))
+    card = feishu.wait()
+    hook.send_signal(signal.SIGSTOP)
+    assert "没有确认" in press(card, "allow").text
+
+
+def test_a_dropped_connection_still_gets_its_held_card(box, feishu, desk):
+    hook = box.ask(box.request(command="make"), desk.env)
+    until(lambda: is_waiting(box))
+    hook.send_signal(signal.SIGSTOP)
+    desk.hang_up()
+    hook.terminate()
+    hook.send_signal(signal.SIGCONT)
+    assert (decision(hook), feishu.wait().buttons) == (None, {})
+
+
+def test_a_card_that_cannot_be_sent_ends_the_wait_and_is_kept(box, feishu):
+    feishu.secret = "not configured"
+    assert decision(box.ask(box.request(command="make"))) is None
+    box.settle()
+    assert b"?id=" not in box.outbox[0].read_bytes()
+
+
+# --- Where waiting holds the user up
+
+
+def test_a_subagent_is_named_and_waited_for_until_the_first_key(box, feishu, desk):
+    append(box.transcript.with_suffix("") / "subagents/agent-a1.meta.json", {"description": "Check the diff"})
+    desk.last_key(100)
+    hook = box.ask(box.request(command="make") | SUBAGENT, desk.env)
+    card = feishu.wait()
+    assert "reviewer (Check the diff)" in card.text
+    assert keeps_waiting(hook)
+    desk.last_key(0)
+    assert decision(hook) is None
+    assert "回到了电脑前" in Browser().open(card.link("allow")).text
+    desk.last_key(100)
+    assert (feishu.wait(2).buttons, "make" in feishu.wait(2).text) == ({}, True)
+
+
+def test_a_subagent_is_not_waited_for_at_the_desk(box, feishu, desk):
+    assert decision(box.ask(box.request(command="make") | SUBAGENT, desk.env)) is None
+    until(lambda: box.outbox)
+    transcript = box.transcript.with_suffix("") / "subagents/agent-a1.jsonl"
+    append(transcript, assistant(tool("Bash", "ours", command="make")), result("ours"))
+    box.settle()
+    assert (feishu.attempts, box.processes()) == ([], [])
+
+
+def test_a_subagent_without_a_terminal_is_waited_for_two_minutes(home, monkeypatch):
+    import claude_notify
+
+    monkeypatch.setenv("CLAUDE_CODE_ENTRYPOINT", INTERACTIVE["CLAUDE_CODE_ENTRYPOINT"])
+    hook = claude_notify.parse_event(claude_notify.encode({**SUBAGENT, "cwd": str(home)}), time.time())
+    assert claude_notify.seconds_to_wait(hook) == 120
+
+
+def test_a_headless_run_is_not_stalled_and_gets_one_card(box, feishu):
+    for command in ("make", "make install"):
+        assert box.fire(box.request(command=command), HEADLESS) == ""
+    (card,) = feishu.messages
+    assert (card.buttons, "PERMISSION_HEADLESS_WAIT" in card.text, box.processes()) == ({}, True, [])
+
+
+def test_a_headless_run_waits_when_told_to(box, feishu):
+    hook = box.ask(box.request(command="make"), {**HEADLESS, "PERMISSION_HEADLESS_WAIT": "60"})
+    press(feishu.wait(), "allow")
+    assert decision(hook) == {"behavior": "allow"}
+    assert decision(box.ask(box.request(command="ls"), {**HEADLESS, "PERMISSION_HEADLESS_WAIT": "1"})) is None
+
+
+# --- The server
+
+
+@pytest.mark.parametrize("fault", ["missing", "damaged", "port taken", "no socket"])
+def test_without_a_server_the_card_has_no_buttons(box, feishu, fault):
+    server = box.folder / "callback_server.py"
+    {
+        "missing": server.unlink,
+        "damaged": lambda: server.write_text("def ("),
+        "port taken": lambda: box.configure(CALLBACK_SERVER_PORT=feishu.server_address[1]),
+        "no socket": lambda: (box.folder / "state/server.sock").mkdir(parents=True),
+    }[fault]()
+    assert box.fire(box.request(command="make deploy")) == ""
+    (card,) = feishu.messages
+    assert (card.buttons, "make deploy" in card.text, "请到终端处理" in card.text) == ({}, True, True)
+    assert box.cli("doctor").returncode == (fault != "missing")
+
+
+def test_200_hooks_at_once_start_one_server_and_each_get_their_own_answer(box, feishu):
+    feishu.limits_rate = False
+    hooks = [box.ask(box.request(command=f"job {n};")) for n in range(200)]
+    feishu.wait(200, timeout=120)
+    assert len(box.processes("--on-demand")) == 1
+    assert "200 waiting" in box.server("status").stdout
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(lambda card: press(card, "deny", reason=re.search(r"job \d+", card.text)[0]), feishu.messages))
+    assert [decision(hook)["message"] for hook in hooks] == [f"job {n}" for n in range(200)]
+
+
+def test_a_long_chinese_home_has_a_private_socket(tmp_path, feishu):
+    with Sandbox(tmp_path.resolve(), home="很长的 主目录" * 12) as box:
+        box.install("--webhook", feishu.url)
+        hook = box.ask(box.request(command="make"))
+        press(feishu.wait(2), "allow")
+        assert decision(hook) == {"behavior": "allow"}
+        assert stat.S_IMODE((box.folder / "state/server.sock").stat().st_mode) == 0o600
+
+
+def test_the_server_leaves_when_nothing_can_be_answered(box, feishu):
+    hook = box.ask(box.request(command="make"))
+    press(feishu.wait(), "allow")
+    decision(hook)
+    until(lambda: not box.processes(), timeout=60)
+    assert "Not running" in box.server("status").stdout
+
+
+def test_after_an_upgrade_the_server_finishes_its_requests_and_leaves(box, feishu):
+    server = box.start(["python3", box.folder / "callback_server.py"])  # in the foreground, it never leaves when idle
+    assert b"http://127.0.0.1:" in server.stdout.readline()
+    assert "already running" in box.server().stderr
+    hook = box.ask(box.request(command="make"))
+    card = feishu.wait()
+    os.utime(box.folder / "callback_server.py", (1, 1))
+    assert keeps_waiting(server)
+    assert "已收到" in press(card, "allow").text
+    assert (decision(hook), server.wait(30)) == ({"behavior": "allow"}, 0)
+
+
+def test_a_killed_servers_socket_is_replaced_and_new_settings_apply_at_once(box, feishu):
+    box.ask(box.request(command="one"))
+    feishu.wait()
+    box.kill()
+    box.ask(box.request(command="two"))
+    feishu.wait(2)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    box.configure(CALLBACK_SERVER_PORT=port)
+    hook = box.ask(box.request(command="three"))
+    assert f":{port}/" in feishu.wait(3).link("allow")
+    press(feishu.wait(3), "allow")
+    assert decision(hook) == {"behavior": "allow"}
