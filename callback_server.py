@@ -73,7 +73,7 @@ WORDING = {
         "Too long to show whole. It can be approved only on the page, which shows all of it.",
     ),
     "local_links": ("按钮链接只能在这台电脑（{}）上打开。", "These links open on this computer ({}) only."),
-    "dead_links": ("链接打不开，说明请求已处理或已过期。", "If a link does not open, the request is over."),
+    "dead_links": ("链接打不开时，请查看终端。", "If a link does not open, check the terminal."),
     "folder": ("工作目录：{}", "Working folder: {}"),
     "reason": ("理由（可选，Claude 会收到）", "Reason (optional; Claude receives it)"),
     "feedback": ("修改意见（Claude 会收到）", "Feedback (Claude receives it)"),
@@ -100,6 +100,10 @@ WORDING = {
     "gone": (
         "Claude Code 已不再等待：它在终端里被拒绝，或会话已结束。",
         "Claude Code stopped waiting: it was refused in the terminal, or the session ended.",
+    ),
+    "unsure": (
+        "拒绝已发出，但没有中断。有人动过终端：如果那边先批准了，以终端为准。",
+        "A refusal was passed on, without interrupting. If someone at the terminal approved first, that stands.",
     ),
     "unconfirmed": (
         "已有答复发出，但 Claude Code 没有确认。请查看终端。",
@@ -325,7 +329,8 @@ def start_server() -> None:
     command = ["/bin/sh", "-c", '"$@" &', "sh", *core.python_command(os.path.abspath(__file__)), "--on-demand"]
     environment = {"CLAUDE_CONFIG_DIR": core.CLAUDE_DIR}  # it outlives the session, and needs none of its keys
     environment.update((name, value) for name, value in os.environ.items() if name in ("HOME", "LD_LIBRARY_PATH", "TZ"))
-    os.waitpid(core.spawn_detached(command, environment, stdout=writer), 0)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(core.spawn_detached(command, environment, stdout=writer), 0)
     os.close(writer)
     select.select([reader], [], [], START_SECONDS)
     os.close(reader)
@@ -367,7 +372,9 @@ class WaitingHook:
         self._deadline = fired + seconds
         self._hides_dialog = core.is_interactive() and bool(hook.field("agent_id"))
         self._desk = core.Desk(hook)
-        self._keystroke = self._desk.last_keystroke()
+        if self._hides_dialog:
+            self._desk.notice_next_keystroke()
+        self._keystroke = self._desk.last_keystroke() or 0
         self._watch = core.RequestWatch(hook, dialog_hidden=bool(hook.field("agent_id")))
         self._parent = os.getppid()
         self._delivery = ""  # the outcome, once there is one
@@ -430,13 +437,21 @@ class WaitingHook:
             pass
         return self._signalled or os.getppid() != self._parent
 
+    def _key_was_pressed(self) -> bool:
+        return (self._desk.last_keystroke() or 0) > self._keystroke
+
+    def _may_be_approved_unseen(self) -> bool:
+        """While a second dialog keeps the session "waiting", most tools leave no sign of a "Yes" until they finish."""
+        leaves_sign = self._hook.field("tool_name") in ("Bash", "Write")
+        return self._key_was_pressed() and not leaves_sign and core.open_requests(self._hook) > 1
+
     def _ending(self) -> str:
         """Why the wait is over, or ""."""
         if self._watch.answered():
             return "terminal"
         if self._claude_is_gone():
             return "gone"
-        if self._hides_dialog and self._desk.last_keystroke() != self._keystroke:
+        if self._hides_dialog and self._key_was_pressed():
             return "keyboard"
         if time.time() >= self._deadline:
             return "expired"
@@ -448,12 +463,15 @@ class WaitingHook:
         # Looked at once more: after a "Yes" in the terminal, an interrupt would abort the running command.
         if ending := self._ending():
             return ending
+        unsure = decision["behavior"] == "deny" and self._may_be_approved_unseen()
+        if unsure:
+            decision.pop("interrupt", None)  # a late refusal is merely ignored
         core.print_json({"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}})
-        return "answered"
+        return "unsure" if unsure else "answered"
 
     def _owes_card(self, ending: str) -> bool:
         """Whether the user may still be needed and has no card that says so."""
-        if ending in ("answered", "terminal", "muted"):
+        if ending in ("answered", "unsure", "terminal", "muted"):
             return False
         if ending == "gone":  # a dropped SSH connection is no answer
             return not self._delivery and bool(self._desk.terminal) and self._desk.last_keystroke() is None
@@ -462,7 +480,7 @@ class WaitingHook:
     def _leave(self, ending: str) -> NoReturn:
         if self._owes_card(ending):
             core.start_worker(self._raw_event)
-        elif ending in ("answered", "terminal", "gone"):
+        elif ending in ("answered", "unsure", "terminal", "gone"):
             self._watch.uncover()
         said = {"answered": "answered from Feishu", "terminal": "settled in the terminal", "gone": "Claude Code let go"}
         core.log(f"stopped waiting: {said.get(ending, ending)}", self._hook)
@@ -610,7 +628,7 @@ def passcode_page(lang: str, wrong: bool) -> str:
 
 
 def ending_page(request: Request, *, tried: bool) -> str:
-    too_late = say(request.lang, "too_late") if tried and request.ending else ""
+    too_late = say(request.lang, "too_late") if tried and request.ending not in ("", "unsure") else ""
     return document(request.lang, say(request.lang, "over"), paragraph(request.describe_ending()), paragraph(too_late))
 
 
@@ -734,7 +752,7 @@ class PageHandler(BaseHTTPRequestHandler):
 # --- 6. Server -------------------------------------------------------------------------------------------------------
 
 LINGER_SECONDS = 20  # after the last request, to tell a late click what happened
-ENDINGS = ("answered", "terminal", "keyboard", "expired", "gone")
+ENDINGS = ("answered", "unsure", "terminal", "keyboard", "expired", "gone")
 
 
 def installed_version() -> list[float]:

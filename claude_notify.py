@@ -123,6 +123,7 @@ KEPT_EVENT = hand_off_or_keep() if RUN_AS_HOOK else b""
 
 # These imports take longer than everything above, so they come after it. Heavier ones wait until they are used.
 import contextlib
+import functools
 import io
 import json
 import re
@@ -386,7 +387,9 @@ class Settings:
         except Problem as problem:
             self.problems.append(str(problem))
             return {"llm_mode": "none"}  # a broken opt-out must not let the user's text out
-        self.problems += [f"{path}: {key} is not a setting" for key in gaap if key not in ("llm_mode", "compress")]
+        unknown = gaap.keys() - {"llm_mode", "compress"}
+        unknown |= mapping(gaap.get("compress")).keys() - {"base_url", "model", "api_key", "lang", "protocol"}
+        self.problems += [f"{path}: {key} is not a setting" for key in sorted(unknown)]
         return gaap
 
     def _llm(self) -> Llm:
@@ -518,8 +521,9 @@ def muted_until() -> float:
 
 # --- 4. Transcript ----------------------------------------------------------------------------------------------------
 
+FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
 TITLE_SEARCH_BYTES = 2_000_000
-PROMPT_SEARCH_BYTES = 8_000_000
+CALL_SEARCH_BYTES = 8_000_000
 # User lines that Claude Code writes without a flag, and that start no turn.
 NOT_PROMPTS = (
     "<command-name>",
@@ -566,9 +570,9 @@ def parse_entry(line: bytes) -> Json:
         return {}
 
 
-def conversation_backwards(path: Path, limit: float = float("inf")) -> Iterator[Json]:
+def conversation_backwards(path: Path) -> Iterator[Json]:
     """Entries from the last to the first, without parsing the tool results that make up most of the bytes."""
-    for line in lines_backwards(path, limit):
+    for line in lines_backwards(path):
         head = line[:1000]
         if b'"type":"tool_result"' not in head or b'"assistant"' in head:
             yield parse_entry(line)
@@ -623,14 +627,15 @@ def typed_at(entry: Json) -> float | None:
     return sent / 1000 if entry.get("promptSource") == "queued" and isinstance(sent, (int, float)) else stamp(entry)
 
 
-def last_prompt_time(path: Path, before: float) -> float | None:
-    """When a person last gave a prompt or, if that is too far back, a time that is known to be later."""
+def last_prompt_time(path: Path, earliest: float, latest: float) -> float | None:
+    """When a person last gave a prompt. The search ends at the first line from before `earliest`, with its time."""
     oldest = None
-    for entry in conversation_backwards(path, PROMPT_SEARCH_BYTES):
-        if (written := stamp(entry)) is not None and written <= before:
+    for entry in conversation_backwards(path):
+        if (written := stamp(entry)) is not None and written <= latest:
             if is_human_prompt(entry):
                 return typed_at(entry)
-            oldest = written
+            if (oldest := written) < earliest:
+                break
     return oldest
 
 
@@ -724,21 +729,22 @@ def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Tu
 def split_fences(markdown: str) -> list[tuple[str | None, str]]:
     """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
     pieces: list[tuple[str | None, list[str]]] = [(None, [])]
-    fence, indent = "", 0
+    fence, indent, nested = "", 0, False
     for line in markdown.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
-        bare = line.strip()
-        if fence and bare.startswith(fence) and not bare.strip(fence[0]):
-            fence = ""
-            pieces.append((None, []))
-        elif fence:
-            pieces[-1][1].append(line[:indent].lstrip() + line[indent:])
-        elif ("```" in line or "~~~" in line) and (
-            opening := re.fullmatch(r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?", line)
-        ):
+        language, lines = pieces[-1]
+        opening = re.fullmatch(FENCE, line) if "```" in line or "~~~" in line else None
+        if not fence and opening:
             fence, indent = opening[2], len(opening[1])
             pieces.append((opening[3], []))
+        elif not fence:
+            lines.append(line)
+        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not nested:
+            fence = ""
+            pieces.append((None, []))
         else:
-            pieces[-1][1].append(line)
+            if opening and opening[2] == fence and language in ("markdown", "md"):
+                nested = bool(opening[3])  # Claude quotes documents without lengthening the outer fence
+            lines.append(line[:indent].lstrip() + line[indent:])
     return [(language, "\n".join(lines)) for language, lines in pieces if lines]
 
 
@@ -755,11 +761,11 @@ REQUEST = "|".join(
         # Asks outright.
         r"\bplease\b(?! note| see| refer)|\b(?:let me know|tell me|reply with|say the word|want me to|your call)\b",
         r"^(?:choose|pick|select|confirm|paste|send me)\b|^try\b.*\b(?:now|again)\b",
-        r"告诉我|发给我|要不要|[吗呢]\W*$|请[你您先]?(?:确认|选择|提供|回复|输入|告知|审)|确认一下",
+        r"告诉我|[发贴]给我|要不要|[吗呢]\W*$|请(?:[你您]|先?(?:确认|选择|提供|回复|输入|告知|审))|确认一下",
         # Says that it is waiting for the user.
-        r"\b(?:i need|i'll need|waiting (?:for|on)|awaiting|needs|requires) your?\b",
-        r"\bonce you\b.*\bi(?:'ll| can| will)\b",
-        r"(?<!不)需要[你您]|等[你您].{0,6}(?:回复|确认|决定|指示|消息)|[你您](?:来|需要)?(?:确认|决定|选)",
+        r"\b(?:i need|i'll need|waiting (?:for|on)|awaiting|needs|requires) your?\b|\bi'm blocked\b",
+        r"\bonce you\b.*\bi(?:'ll| can| will)\b|\b(?:and|then) i(?:'ll| can| will) (?:continue|proceed|retry|resume)",
+        r"(?<!不)需要[你您]|等[你您].{0,6}(?:回复|确认|决定|指示|消息)|[你您](?:来|需要)(?:确认|决定|选)|确认后.?我",
         # Offers a next step.
         r"\b(?:if|when|whenever) you(?:'d)? (?:want|like|prefer)(?:\W*$|,? (?:or|i can|i'll)\b)",
         r"(?:需要|愿意|想)的话.*我(?:可以|再|就|来)",
@@ -767,10 +773,10 @@ REQUEST = "|".join(
 )
 # Sign-offs that wait for nothing.
 COURTESY = (
-    r"(?:please )?(?:let me know|tell me) (?:if|should) "
-    r"(?:any|there|you (?:need|run|hit|see|have|notice)|.*\bany(?:thing)?\b).*"
-    r"|if (?:you (?:need|run|hit|see|have|notice)|anything|there).*(?:let me know|tell me).*|^.*anything else.*[?]"
-    r"|(?:如果?|若)(?:还)?有.{0,8}(?:问题|需要|疑问).*|^.*随时.*|还?有(?:什么)?(?:其他|别的).{0,12}吗.*"
+    r"(?:please )?(?:let me know|tell me) if (?:any|there|you (?:need|run|hit|see|have|notice)|you\S* \w+ any).*"
+    r"|if (?:you (?:need|run|hit|see|have|notice)|anything|there).*(?:let me know|tell me).*"
+    r"|^(?:is there |(?:do you )?need )?anything else.*"
+    r"|(?:如果?|若)还?[有需].{0,20}(?:告诉|联系|找)我\W*$|随时(?:告诉|联系|找|问)我|^还?有(?:什么)?(?:其他|别的).{0,12}吗.*"
 )
 # Words in code, links and quotation marks are not addressed to the user.
 QUOTED = r"`[^`\n]*`|https?://[!-~]*[\w/]|\"[^\"\n]{0,200}\"|“[^”\n]{0,200}”|「[^」\n]{0,200}」"
@@ -787,13 +793,14 @@ def own_words(sentence: str) -> str:
 
 
 def closing_lines(prose: str) -> list[str]:
-    """The last two paragraphs of prose, with the lists that follow them. Tables and quotations say nothing."""
+    """The last two paragraphs of prose, with any lists and options. Tables and quotations say nothing."""
     lines: list[str] = []
     paragraphs = 0
     for paragraph in reversed(re.split(r"\n\s*\n", prose)):
         kept = [line for line in paragraph.split("\n") if line.strip(" -*_") and line.lstrip()[0] not in "|>"]
         lines[:0] = kept
-        paragraphs += any(not re.match(LIST_ITEM, line) and line[0] not in "# " for line in kept)
+        if kept and not re.match(r"(?i)\W*(?:option|approach|方案|选项) ?[A-Z0-9一二三](?![a-z])", kept[0]):
+            paragraphs += any(not re.match(LIST_ITEM, line) and line[0] not in "# " for line in kept)
         if paragraphs == 2:
             break
     return lines
@@ -812,10 +819,11 @@ def find_request(message: str) -> str:
             if line.startswith("#") and not re.search(r"\byou|[你您]", words):
                 continue
             if re.search(r"[?？][*_)）]*$", words):
-                # A question that its own line goes on to answer is rhetorical, unless it speaks of you or me.
-                if distance == 0 or re.search(r"\b(?:you|your|me|i|we|which|or)\b|[你您我吗哪]|还是", words):
+                # "Why? Because ..." is rhetorical, unless it speaks of you or me.
+                answers_itself = distance and re.search(r"^(?:why|what|how|the)\b|为什么|为何|原因|怎么", words)
+                if not answers_itself or re.search(r"\b(?:you|your|me|i|we|or)\b|[你您我]|还是", words):
                     return sentence
-            elif not item and re.search(REQUEST, words):
+            elif (not item or words.startswith(("please", "let me know", "请"))) and re.search(REQUEST, words):
                 requests.append(sentence)
     if not requests and (blocked := re.search(r"(?im)^[^|>\n]*?(?:\bI need you to|(?<!不)需要[你您]).*", prose)):
         return blocked[0]  # said outright, it counts wherever it stands
@@ -876,12 +884,20 @@ class Desk:
         except OSError:
             return None
 
+    def notice_next_keystroke(self) -> None:
+        """Linux does not move an access time that is under 8 seconds old, so make it that old."""
+        with contextlib.suppress(OSError):
+            status = os.stat(self.terminal)
+            if status.st_atime > time.time() - 8:
+                os.utime(self.terminal, (time.time() - 8, status.st_mtime))
+
     def holds_card(self) -> bool:
         if not self._delay or time.time() >= self._hook.fired + 3 * self._delay:
             return False
         if (active := self.last_keystroke()) is None:
             if self._last_prompt is None:
-                self._last_prompt = last_prompt_time(self._hook.transcript, self._hook.fired) or 0
+                fired = self._hook.fired
+                self._last_prompt = last_prompt_time(self._hook.transcript, fired - self._delay, fired) or 0
             active = self._last_prompt
         return time.time() < active + self._delay
 
@@ -895,6 +911,11 @@ def dialog_status() -> str:
 
 def session_mark(hook: Hook, what: str) -> str:
     return f"{what}-{digest(hook.field('session_id'))}"
+
+
+def open_requests(hook: Hook) -> int:
+    """How many permission requests of this session have a card, or a process that will send one."""
+    return sum(modified(cover) > time.time() - 15 for cover in MARKS.glob(session_mark(hook, "covered") + "-*"))
 
 
 class Watch:
@@ -964,10 +985,10 @@ class RequestWatch(DialogWatch):
         self._dialog_hidden = dialog_hidden
         self._cover = f"{session_mark(hook, 'covered')}-{os.getpid()}"
         self._covered_at = 0.0
-        self._calls: dict[str, bool] = {}  # id of each call to this tool: whether its input is ours
+        self._calls: dict[str, int] = {}  # id of each call to this tool: its likeness to ours
         self._earlier: set[str] = set()  # calls that were past their dialog before the event
         self._later: set[str] = set()
-        for line in lines_backwards(self._transcript, PROMPT_SEARCH_BYTES):
+        for line in lines_backwards(self._transcript, CALL_SEARCH_BYTES):
             entry = parse_entry(line)
             self._read(entry, appended=False)
             if starts_turn(entry) or (any(self._calls.values()) and self._earlier):
@@ -985,15 +1006,16 @@ class RequestWatch(DialogWatch):
     def uncover(self) -> None:
         remove(MARKS / self._cover)
 
-    def _is_our_input(self, theirs: Json) -> bool:
-        """Claude Code adds defaults and makes paths absolute before it calls the hook."""
+    def _likeness(self, theirs: Json) -> int:
+        """2: our input. 1: ours but for keys that one lacks, as Claude Code adds some. 0: another input."""
         ours, cwd = mapping(self._hook.event.get("tool_input")), self._hook.field("cwd")
-        return all(
+        agrees = all(
             ours[key] == value
             or (key.endswith("path") and ours[key] == os.path.normpath(Path(cwd, os.path.expanduser(string(value)))))
             for key, value in theirs.items()
             if key in ours
         )
+        return agrees + (agrees and ours.keys() == theirs.keys())
 
     def _read(self, entry: Json, *, appended: bool) -> None:
         calls, written = content_blocks(entry, "tool_use"), stamp(entry)
@@ -1007,16 +1029,18 @@ class RequestWatch(DialogWatch):
             return
         for call in calls:
             if call.get("name") == self._hook.field("tool_name"):
-                self._calls.setdefault(string(call.get("id")), self._is_our_input(mapping(call.get("input"))))
+                self._calls.setdefault(string(call.get("id")), self._likeness(mapping(call.get("input"))))
         (self._later if appended and self._is_recent(written) else self._earlier).update(past_dialog)
 
     def _sees_answer(self, entries: list[Json]) -> bool:
         for entry in entries:
             self._read(entry, appended=True)
-        open_calls = self._calls.keys() - self._earlier
-        # If no input matches, another hook has rewritten ours.
-        ours = {call for call in open_calls if self._calls[call]} or open_calls
-        return bool(ours & self._later) or (not self._dialog_hidden and self._dialog_closed())
+        open_calls = {call: likeness for call, likeness in self._calls.items() if call not in self._earlier}
+        best = max(open_calls.values(), default=0)
+        signs = [call in self._later for call, likeness in open_calls.items() if likeness == best]
+        # Equal calls are asked about in turn. If none is like ours, another hook rewrote it and it could be any.
+        settled = any(signs) and (best > 0 or all(signs))
+        return settled or (not self._dialog_hidden and self._dialog_closed())
 
 
 # --- 6. LLM ----------------------------------------------------------------------------------------------------------
@@ -1121,18 +1145,17 @@ def compress(llm: Llm, text: str) -> str:
 # --- 7. Safe text ----------------------------------------------------------------------------------------------------
 
 MASK = "***"
-INERT = r"[\w!#%*+,./:=?@^~\\{}\[\]$-]"  # cannot end a shell word
 KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
-KEY_IN_PROSE = KEY_HEADER + r"(?P<secret>(?:(?!-----[BE])[\s\S])+(?=-----END)|(?:(?:\s|\\n)+[\w+/=]{16,})+)"
-# Between a forged header and footer there could be commands, so only what looks like Base64 is hidden.
-KEY_IN_COMMAND = KEY_HEADER + (
-    r"(?:\s+[-+]?(?:Proc-Type|DEK-Info): \S+)*"
-    r"(?P<secret>(?:(?:\s|\\[rn]|-(?!-))+(?:[A-Za-z0-9+/]{16,}=*|[A-Za-z0-9+/]+=+(?=\s|\\)))+)"
+KEY_LINES = (
+    r"(?:(?:\s|\\[rn]|>(?= )|-(?!-))+"
+    r"(?:(?:Proc-Type|DEK-Info): [\w,-]+|[A-Za-z0-9+/]{16,}=*|[A-Za-z0-9+/]+=+(?=\s|\\)))+"
 )
+KEY_UP_TO_FOOTER = r"(?:(?!-----[BE])[\s\S])+(?=-----END)"
 # (Words of which the lower-cased text must hold one, pattern). The words spare most texts the cost of compiling.
 SECRET_SHAPES = [
     (
-        "sk- k_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- hf_ npm_ pypi- aiza ya29. whsec_ xai- ltai akid",
+        "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- hf_ npm_ pypi- aiza ya29. whsec_ xai- "
+        "ltai akid",
         r"(?:(?<![A-Za-z0-9])|(?<=\\n))(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|hf_|npm_|pypi-"
         r"|AIza|ya29\.|whsec_|gsk_|xai-|LTAI|AKID)"
         r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])(?P<secret>[\w-]{16,})",
@@ -1140,91 +1163,127 @@ SECRET_SHAPES = [
     ("akia asia xox", r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|xox[a-z]-)(?P<secret>[\w-]{10,})"),
     ("eyj", r"(?:(?<![\w-])|(?<=\\n))eyJ(?P<secret>[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"),
     (":aa", r"(?<=[0-9]{8}:AA)(?P<secret>[\w-]{30,})"),
-    ("hook", r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/|/api/webhooks/[0-9]+/)(?P<secret>[\w/-]{8,})"),
-    ("://", r"://[^\s/:@]{0,99}:(?P<secret>[^\s/]{1,200})@"),
+    ("hook/ hooks", r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/|/webhooks/[0-9]+/)(?P<secret>[\w/-]{8,})"),
+    ("@", r"://(?:[^\s/:@]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)|(?=\w{32,99}@))(?P<secret>[^\s/]{1,200}|\S{1,60}?)@"),
     (
         "authorization",
-        r"(?i)authorization\\?[\"']?\]? *[:=,] *\\?[\"']?"
-        r"(?:(?:bearer|basic|token|bot|apikey) +|(?=[\w.~+/=-]{0,99}?[0-9]))(?P<secret>[\w.~+/=-]{4,})",
+        r"(?i)authorization\\?[\"']?\]? *[:=,] *\\?[\"'`]?"
+        r"(?:(?:bearer|basic|token) +`?|(?:[a-z-]{3,16} +`?)?(?=[\w.~+/=-]{0,99}?[0-9]))(?P<secret>[\w.~+/=-]{4,})",
     ),
     ("bearer", r"(?i)\bbearer +(?=[\w.~+/=-]{0,99}?[0-9])(?P<secret>[\w.~+/=-]{16,})"),
-    ("cookie:", r"(?i)cookie: *[\w.-]+=(?P<secret>[\w.~+/=%-]{8,})"),
-    ("curl", r"\bcurl\b.{0,500}?\s(?:-u|--user)[ =]*[\"']?[^\s:]{1,99}:(?P<secret>[^\s\"'$][^\s\"']*)"),
+    ("cookie:", r"(?:(?i:cookie): *|; *(?=[\w.-]+=[\w.~+/=%-]{0,99}?[0-9]))[\w.-]+=(?P<secret>[\w.~+/=%-]{8,})"),
+    (
+        "curl mysql sshpass login configure",
+        r"\b(?:curl\b.{0,500}?\s(?:-u|--user)[ =]*[\"']?[^\s:]{1,99}:|mysql\w* [^|;&\n]{0,200}?(?<= )-p"
+        r"|(?:sshpass|docker login[^|;&\n]{0,200}?) -p *|configure set \w+(?:key|token) )"
+        r"[\"']?(?P<secret>[^\s\"'`$][^\s\"'`]*)",
+    ),
 ]
-SECRET_WORDS = "key token secret pass pwd credential"
+SECRET_WORDS = ("key", "token", "secret", "pass", "pwd", "credential")
+# The value is matched ahead, so that an assignment inside another's value is found too.
 ASSIGNMENT = (
     r"(?<![\w-])(?P<name>[\w-]*?(?i:key|token|secret|pass(?:word|wd|phrase)?|pwd|credentials?)"
-    r"(?i:_(?:base|[0-9]+|prod|dev|test|old|new))?)(?P<gap>(?:\\?[\"']\]?)?[ \t]*[:=][ \t]*| (?!-))"
-    rf"(?=\\?(?P<quote>[\"'])(?P<quoted>.{{1,5000}}?)\\?(?P=quote)|(?P<word>{INERT}{{1,5000}}))"
+    r"(?i:_(?:base|[0-9]+|prod|dev|test|old|new))?)"
+    r"(?P<gap>(?:\\?[\"'`]\]?|\*\*)?(?:: *\w+ = |[ \t]*(?::=|=>|[:=：])(?:\*\*(?= ))?[ \t]*)| (?!-))"
+    r"(?=\\?(?P<quote>[\"'`])(?P<quoted>.{1,5000}?)\\?(?P=quote)|(?P<word>[!#-&(-_a-~]{1,5000}))"
 )
 TELLING_NAME = r"(?i)(?:api|access|private|auth|app|license|signing|encryption)[_-]?key|token|secret|pass\w|_pass|pwd"
-NOT_A_SECRET = (
-    r"(?i)(?:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|[0-9]{1,3}|\W+)[,.]?$"
-    r"|\$(?:[A-Z_][\w./-]*$|[({])|[<{]|%\w+%$|(?:~|\.\.?)/|/(?-i:[a-z]+|Users)/"
+NOT_A_SECRET = "|".join(
+    [
+        r"(?i:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|[0-9]{1,3}|\W+)[,.;)]*$",
+        # A variable or a placeholder, a path, an expression.
+        r"\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)(?:$|/|[;,)]$)|\$\{[\w{]|<[\w -]+(?:>|$)|\{\{|\{[\w.]+\}|%\w+%$",
+        r"(?:~|\.\.?)/|/(?:[a-z]+|Users)/|[a-z_]+/[a-z_./-]+$",
+        r"(?:process|os|self|this|settings|config|env)\.[A-Za-z_]|[A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\],]+;?$)",
+    ]
 )
+SUBSTITUTION = r"\$\([\w./-]+(?: |\)|$)|`"
+SHELL_SYNTAX = r"\$[({]|[`;|&<>()'\"]"
+# Matches if shell text ends outside any quotes or comment, and has begun no here-document.
+OUTSIDE_QUOTES = r"""(?:[^'"\\#<]|<(?!<)|\\[\s\S]|'[^']*'|"(?:[^"\\]|\\[\s\S])*"|(?<!\S)#.*\n|(?<=\S)#)*"""
 
 
-def is_secret(name: str, gap: str, value: str, quoted: bool, following: str) -> bool:
-    """Whether `name=value` holds a credential, as opposed to code such as `sort_key=len` or `token = lex()`."""
-    if re.match(NOT_A_SECRET, value) or (not quoted and (following == "(" or re.match(r"[\w.]+\[|=|:", value))):
-        return False
-    if name.isupper() and (gap == "=" or (quoted and gap != " ")):
-        return True
-    if (gap == " " and not name.startswith("--")) or not (name.isupper() or re.search(TELLING_NAME, name)):
-        return False
+def secret_length(found: re.Match[str], command: bool) -> int:
+    """How much of an ASSIGNMENT's value is a credential. None of it in code such as `sort_key=len`."""
+    name, gap, value = found["name"], found["gap"], found["quoted"] or found["word"]
+    if re.match(NOT_A_SECRET, value) or (found["quote"] == "`" and (command or " " in value)):
+        return 0
+    if gap == " " and not (name.startswith("--") and (command or not value.rstrip(",.").isalpha())):
+        return 0
+    value = re.split(SUBSTITUTION, value)[0]
+    if name.isupper() and (gap == "=" or found["quote"]):
+        return len(value if found["quote"] else value.rstrip(";)"))
+    following = ""
+    if not found["quote"]:
+        value = re.split(r"[;&|<>(),]", value)[0]
+        following = found.string[found.start("word") + len(value) :][:1]
     password = re.search(r"(?i)passw|passph|secret|pwd", name) is not None
-    if quoted or name.startswith("--"):
-        return len(value) >= 6 or password
-    if len(value) >= 6 and re.search("[0-9]", value) and not re.fullmatch(r"[a-z_]+[0-9]?(?:\.\w+)+,?", value):
-        return True
-    ends_word = gap == "=" and following != ")" and not set(value) & set(".,")
-    return password and (ends_word or (gap == ": " and following in ("", "\n") and value.isalnum()))
+    has_digit = re.search("[0-9]", value) is not None
+    if not (name.isupper() or re.search(TELLING_NAME, name)):
+        ordinary = re.search(r"(?i)cache|primary|foreign|sort|partition|public", name)
+        secret = has_digit and re.fullmatch(r"[\w+/=-]{20,}", value) is not None and not ordinary
+    elif found["quote"] or name.startswith("--"):
+        secret = len(value) >= 6 or password
+    elif following == "(" or re.match(r"[\w.]+\[|[=:]|[a-z_]+[0-9]?(?:\.\w+)+$", value):
+        secret = False
+    else:  # a plain word is a password only where it cannot be a variable or a type
+        stands_alone = following in ("", "\n") or (gap == "=" and following not in ",)")
+        plain_word = gap in ("=", ": ") and stands_alone and not re.search(r"_|[a-z][A-Z]", value)
+        secret = (has_digit and len(value) >= 6) or (password and plain_word)
+    return len(value) * secret
 
 
-def inert_part(text: str, start: int, end: int) -> int:
-    """Where masking must stop in a command, so that it hides nothing that the shell would run."""
-    secret, opening = text[start:end], text[start - 1 : start]
-    is_data = opening == "'" or (opening == '"' and not re.search(r"[$`\\]", secret))
-    if is_data and re.fullmatch(r"""(?:[^'"\\#]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*""", text[: start - 1]):
-        return end  # that quote really opens a string
-    return start + len(re.split(r"\$[({]|[\s`;|&<>()'\"]", secret)[0])
+def inert_length(secret: str) -> int:
+    """How much of a shell word comes before anything that the shell could run."""
+    return len(re.split(rf"\s|{SHELL_SYNTAX}", secret)[0])
 
 
+@functools.lru_cache(maxsize=16)
 def is_executed(name: str, text: str) -> bool:
-    use = rf"\$\{{?{re.escape(name)}\b"
-    as_command = rf"(?:^|[;&|(`]|\b(?:eval|exec|source|sudo|env|then|do)|\s-[ce])[ \t]*[\"']?{use}"
-    return f"${name}" in text.replace("${", "$") and bool(
-        re.search(rf"(?m){as_command}|{use}.*\| *(?:\w*sh|python|node|perl)", text)
-    )
+    """Whether a shell variable is used as a command, or fed to an interpreter."""
+    as_command = r"(?:^|[;&|({`]|<<<|\b(?:eval|exec|source|sudo|env|time|then|do)|\s-l?[ce])[ \t]*[\"']?\$\{?"
+    return bool(re.search(rf"(?m){as_command}{name}\b|\b{name}\b(?!=).{{0,300}}\| *(?:\w*sh|python|node|perl)\b", text))
+
+
+def maskable_length(found: re.Match[str], secret: str) -> int:
+    """How much of a secret ASSIGNMENT in a command can be hidden without hiding code."""
+    text, name = found.string, found["name"]
+    reused = found["gap"] == "=" and text.count(name) > text.count(f"{name}=")
+    if reused and is_executed(name, text):
+        return 0
+    if not found["quote"] or inert_length(secret) == len(secret):
+        return inert_length(secret)
+    if ":" in found["gap"] and not re.search(SHELL_SYNTAX, secret):
+        return len(secret)
+    # Quoted text is mere data only where the quote really opens, no command is given it, and it is not used again.
+    leads = re.search(r"(?:^|[;&|\n]|\s-e|\s--env) *(?:(?:export|env|\w+=\S*) +)*\Z", text[: found.start()][-300:])
+    plain = (leads or name.startswith("--")) and not reused and "\\" not in secret
+    if plain and re.fullmatch(OUTSIDE_QUOTES, text[: found.start("quote")]):
+        return len(secret)
+    return 0 if " " in secret else inert_length(secret)
 
 
 def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
+    """The start and the length of each secret."""
     lowered = text.lower()
     for words, pattern in SECRET_SHAPES:
-        if any(word in lowered for word in words.split()):
-            yield from (found.span("secret") for found in re.finditer(pattern, text, re.ASCII))
-    if any(word in lowered for word in SECRET_WORDS.split()):
-        for found in re.finditer(ASSIGNMENT, text, re.ASCII):
-            name, gap, quoted = found["name"], found["gap"], bool(found["quote"])
-            start, end = found.span("quoted" if quoted else "word")
-            is_wanted = is_secret(name, gap, text[start:end], quoted, text[end : end + 1])
-            if is_wanted and not (command and is_executed(name, text)):
-                if name.isupper() and not quoted:  # a password in a .env file runs to the end of its word
-                    end += len(re.split(r"[^!-~]|[`\"']", text[end : end + 200])[0].rstrip(";)"))
-                yield start, end
+        for found in re.finditer(pattern, text, re.ASCII) if any(word in lowered for word in words.split()) else ():
+            yield found.start("secret"), inert_length(found["secret"]) if command else len(found["secret"])
+    for found in re.finditer(ASSIGNMENT, text, re.ASCII) if any(word in lowered for word in SECRET_WORDS) else ():
+        start, length = found.start("quoted" if found["quote"] else "word"), secret_length(found, command)
+        yield start, maskable_length(found, text[start : start + length]) if command and length else length
 
 
 def mask(text: str, *, command: bool = False) -> str:
     """Hide secrets. In a `command`, which the user is asked to approve, nothing that would run is hidden."""
     if "PRIVATE KEY" in text:
-        pattern = KEY_IN_COMMAND if command else KEY_IN_PROSE
-        text = re.sub(pattern, lambda key: key[0][: key.start("secret") - key.start()] + f"\n{MASK}\n", text)
+        body = KEY_LINES if command else f"{KEY_UP_TO_FOOTER}|{KEY_LINES}"  # a forged key could enclose commands
+        text = re.sub(f"({KEY_HEADER})(?:{body})", rf"\1\n{MASK}\n", text)
     pieces, position = [], 0
-    for start, end in sorted(secret_spans(text, command)):
-        end = inert_part(text, start, end) if command else end
-        if end > max(start, position):
+    for start, length in sorted(secret_spans(text, command)):
+        if length and start + length > position:
             pieces += [text[position:start], MASK] if start >= position else []
-            position = end
+            position = start + length
     return "".join(pieces) + text[position:]
 
 
@@ -1260,11 +1319,13 @@ def fenced(code: str, language: str = "") -> str:
 
 INLINE = (
     r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`))"
-    r"|!?\[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?(?: \"[^\"\n]*\")?\)"
-    r"|(?:<(?=http[^\s>]*>))?(?P<url>https?://[!#-;=?-_a-{}~]+)>?"
+    r"|(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))"  # `table[key](x)` is no link
+    r"\[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?(?: \"[^\"\n]*\")?\)"
+    r"|(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
     r"|\\?[<`]|&(?=#?\w+;)|(?<=!)\[|(?<=\])[(:]"
 )
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
+INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
 TABLE = r"(?m)(^[^|\n]*\|.*\n(?=.*\|)(?=.*-)[ \t>|:-]+$(?:\n.*\|.*)*)"
 
 
@@ -1276,10 +1337,11 @@ def disarm_inline(found: re.Match[str]) -> str:
         url = quote(found["target"], "/?#=&%+:@,;!$", errors="replace")
         if re.fullmatch(PLAIN_URL, url, re.ASCII):
             return f"[{label or url}]({url})"
-        return f"{label} ({re.sub(INLINE, disarm_inline, found['target'])})" if label else f"`{url}`"
+        return f"{label} ({re.sub(INLINE, disarm_inline, found['target'])})"
     if found["url"]:
         url = found["url"].rstrip(".,;:!?*_)]'")
-        shown = url if re.fullmatch(PLAIN_URL, url, re.ASCII) else f"`{url}`"
+        encoded = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
+        shown = encoded if re.fullmatch(PLAIN_URL, encoded, re.ASCII) else f" `{url}`"
         touches_text = found.string[found.end() : found.end() + 1].strip()
         return shown + found["url"][len(url) :] + (" " if touches_text else "")
     return f"&#{ord(found[0][-1])};"
@@ -1297,6 +1359,8 @@ def keep_ending(markdown: str, length: int) -> list[tuple[str | None, str]]:
 
 
 def safe_prose(text: str) -> str:
+    if "\n\n    " in text and len(parts := re.split(INDENTED_CODE, text)) > 1:  # escapes would show in it
+        return "".join(fenced(part) if n % 3 == 2 else safe_prose(part) for n, part in enumerate(parts))
     text = re.sub(INLINE, disarm_inline, text) if re.search(r"[][<`&]|://", text) else text
     return text.replace("~~~", "&#126;~~")  # a cut, or a quotation, can leave a fence among prose
 
@@ -1574,7 +1638,8 @@ def post_message(body: Json, destination: Destination) -> Delivery:
     if code == 0 and status == 200:
         return Delivery("sent")
     if not isinstance(code, int):
-        outcome = {429: "busy", 413: "refused", 404: "broken", 405: "broken"}.get(status, "down")
+        passing = status < 300 or status >= 500 or status == 408
+        outcome = {429: "busy", 413: "refused", 400: "refused"}.get(status, "down" if passing else "broken")
         return Delivery(outcome, f"HTTP {status} from {host_of(destination.url)}, not a Feishu bot's reply")
     detail = f"Feishu code {code}: {REMEDIES.get(code) or message[:200]}"
     if status == 429 or code in (11232, 11233, 11247) or "too many request" in message.lower():
@@ -1603,7 +1668,7 @@ def send(notice: Notice, destination: Destination) -> Delivery:
 
 
 def note_health(destination: Destination, result: Delivery) -> None:
-    """Leave word for the next Stop hook, the first time that a destination is found broken."""
+    """Leave word for the next Stop hook, the first time that a destination fails for good."""
     name = f"broken-{digest(destination.url, destination.secret)}"
     if result.outcome == "sent":
         remove(MARKS / name)
@@ -1611,7 +1676,7 @@ def note_health(destination: Destination, result: Delivery) -> None:
             alert = parse_entry(Path(ALERT_FILE).read_bytes())
             if alert.get("source") == destination.source:  # mended before it was told
                 remove(ALERT_FILE)
-    elif result.outcome == "broken" and mark(name):
+    elif mark(name):
         with contextlib.suppress(OSError), open_private(Path(ALERT_FILE), "wb") as file:
             file.write(encode({"source": destination.source, "text": mask(result.detail)}))
 
@@ -1632,7 +1697,10 @@ def deliver(
         pause = min(pause * 2, 30)
         if not wanted():
             return Delivery("withdrawn", "answered in the meantime")
-    note_health(destination, result)
+        if muted_until():
+            return result
+    if result.outcome in ("sent", "broken") or (result.outcome == "down" and "down" in retry_on):
+        note_health(destination, result)
     return result
 
 
@@ -1810,12 +1878,14 @@ def why_turn_is_due(hook: Hook, turn: Turn, asks: bool) -> tuple[bool, str]:
         return True, "llm_mode is compress_all"
     if threshold == 0:
         return True, "STOP_NOTIFY_AFTER is 0"
-    prompted = last_prompt_time(hook.transcript, hook.fired) if turn.began else None
+    if threshold == float("inf"):
+        return False, "the final message asks nothing, and STOP_NOTIFY_AFTER is off"
+    prompted = last_prompt_time(hook.transcript, turn.ended - threshold, hook.fired) if turn.began else None
     if prompted is None:
         return False, "the final message asks nothing, and the transcript does not show a long turn"
     elapsed = max(0, turn.ended - prompted)
     if elapsed >= threshold:
-        return True, f"the turn ended {duration(elapsed)} after the last prompt"
+        return True, "the turn ran STOP_NOTIFY_AFTER or longer"
     return False, f"the final message asks nothing, and {duration(elapsed)} is less than STOP_NOTIFY_AFTER"
 
 
@@ -1852,8 +1922,7 @@ def plan_notification(hook: Hook) -> Plan:
     kind, message = hook.field("notification_type"), mask(hook.field("message"))
     if kind not in WAITING_NOTIFICATIONS:
         return Plan(f"{kind or 'this notification'} does not wait for the user")
-    covers = MARKS.glob(session_mark(hook, "covered") + "-*") if kind == "permission_prompt" else ()
-    if any(modified(cover) > hook.fired - 15 for cover in covers):
+    if kind == "permission_prompt" and open_requests(hook):
         return Plan("the permission request has its own card")
     blocks = [Block("plain", message or kind), Block("note", say(hook.settings["NOTIFY_LANG"], "use_terminal"))]
     return Plan(f"{kind} waits for the user", new_notice(hook, "waits", "orange", message, blocks), digest(hook.event))
@@ -1870,6 +1939,8 @@ def as_diff(old: str, new: str) -> str:
 
 def as_argument(name: str, value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    if isinstance(value, str) and name.lower().endswith((*SECRET_WORDS, "password")):
+        text = f'"{text}"'  # so that masking knows where it ends
     return f"{name}: " + text.replace("\n", "\n  ")
 
 
@@ -1922,11 +1993,16 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
     if closing is None:
         headless = "headless_over" if hook.settings["PERMISSION_HEADLESS_WAIT"] else "headless"
         closing = [Block("note", say(lang, headless if is_headless() else "use_terminal"))]
-    blocks, masked = [], False
+    blocks, masked, tool = [], False, TOOLS.get(name, OTHER_TOOL)
+    arguments = mapping(hook.event.get("tool_input"))
+    writes_file = tool.subject == "file_path"
+    is_script = (
+        string(arguments.get("file_path")).endswith(("sh", "rc")) or string(arguments.get("content"))[:2] == "#!"
+    )
     for block in request_blocks(hook.event, lang) + closing:
         # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
         text = block.text if block.kind == "markdown" else block.text[: 3 * MAX_BODY_BYTES]
-        shown = mask(text, command=block.kind != "markdown")
+        shown = mask(text, command=block.kind != "markdown" and (not writes_file or is_script))
         limit = MAX_BODY_BYTES if text == block.text else min(MAX_BODY_BYTES, len(shown) - 1)
         blocks.append(block._replace(text=visible(shown), limit=limit))
         masked = masked or shown != text
@@ -1937,7 +2013,7 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
         blocks.insert(0, Block("plain", intro))
     if masked:
         blocks.append(Block("note", say(lang, "masked")))
-    notice = new_notice(hook, headline, TOOLS.get(name, OTHER_TOOL).colour, asked, blocks)
+    notice = new_notice(hook, headline, tool.colour, asked, blocks)
     return notice._replace(cut_note=say(lang, "cut_terminal"))
 
 
@@ -2006,6 +2082,11 @@ def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, 
 
 def work(hook: Hook) -> None:
     """All that an event calls for, away from Claude Code."""
+    if hook.kind == "StopFailure":
+        import signal
+
+        # Its hook ignores SIGTERM, and we inherit that. Only the one from Claude Code's exit should be ignored.
+        signal.signal(signal.SIGTERM, lambda *_: time.time() > hook.fired + 2 and sys.exit())
     left = hook.kind == "SessionEnd" and hook.field("reason") in ("prompt_input_exit", "clear")
     if left or (hook.kind == "UserPromptSubmit" and not hook.field("prompt").startswith("<task-notification>")):
         mark(session_mark(hook, "moved-on"))
@@ -2131,13 +2212,15 @@ def our_command(*arguments: str) -> str:
     return shlex.join(["python3", SCRIPT, *arguments])
 
 
-def hook_command() -> str:
+def hook_command(event: str) -> str:
     import shlex
 
     # A virtualenv belongs to some project and may go with it.
     in_venv = sys.prefix != sys.base_prefix
     interpreter = os.path.realpath(getattr(sys, "_base_executable", sys.executable)) if in_venv else sys.executable
-    return shlex.join(python_command(SCRIPT, interpreter)) + " || true"
+    # `claude -p` sends SIGTERM to a StopFailure hook as it exits, often before Python has even started.
+    shield = "trap '' TERM; " if event == "StopFailure" else ""
+    return f"{shield}{shlex.join(python_command(SCRIPT, interpreter))} || true"
 
 
 def is_our_hook(entry: object) -> bool:
@@ -2222,8 +2305,8 @@ def install(webhook: str | None, secret: str | None) -> int:
 
     if webhook is not None:
         checked_webhook(webhook)
-    command = hook_command()
-    changed = register({event: {"type": "command", "command": command, **extra} for event, extra in EVENTS.items()})
+    hooks = {event: {"type": "command", "command": hook_command(event), **extra} for event, extra in EVENTS.items()}
+    changed = register(hooks)
     for script in (SCRIPT, str(SERVER_SCRIPT)):
         with contextlib.suppress(OSError):  # only a head start for the first hook
             py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)

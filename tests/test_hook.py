@@ -179,6 +179,22 @@ def test_a_passing_failure_is_retried_unchanged(box, feishu, failure):
     assert feishu.attempts[0] == feishu.attempts[1]
 
 
+@pytest.mark.parametrize("status", [301, 403, 404])
+def test_a_url_that_is_no_webhook_is_told(box, feishu, status):
+    feishu.script = [(status, b"")]
+    box.fire(box.turn())
+    assert f"HTTP {status}" in json.loads(box.fire(box.turn("Done.")))["systemMessage"]
+
+
+def test_mute_stops_retries_and_keeps_the_card(box, feishu):
+    feishu.down = True
+    box.fire(box.turn(), wait=False)
+    until(lambda: feishu.attempts)
+    box.cli("mute")
+    box.settle()
+    assert len(box.outbox) == 1
+
+
 def test_a_burst_beyond_the_rate_limit_arrives_whole(box, feishu):
     for hook in [box.ask(box.turn(f"Question {n}?") | {"session_id": str(n)}) for n in range(12)]:
         hook.wait()

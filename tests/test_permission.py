@@ -162,6 +162,27 @@ def test_a_call_is_recognised_though_its_input_differs(box, feishu, written):
     assert decision(hook) is None
 
 
+def test_a_parallel_call_on_the_same_file_is_no_sign(box, feishu):
+    hook = box.ask(box.request("Read", file_path="/a", offset=5))
+    feishu.wait()
+    calls = [tool("Read", "other", file_path="/a"), tool("Read", "ours", file_path="/a", offset=5)]
+    append(box.transcript, *map(assistant, calls), result("other"))
+    assert keeps_waiting(hook)
+
+
+def test_where_a_yes_could_have_gone_unseen_nothing_is_interrupted(box, feishu, desk):
+    desk.last_key(100)
+    desk.status("waiting")
+    hook = box.ask(box.request("WebSearch", query="first"), desk.env)
+    card = feishu.wait()
+    box.ask(box.request("WebSearch", query="second"), desk.env)
+    feishu.wait(2)
+    desk.last_key(0)
+    page = press(card, "interrupt")
+    assert ("以终端为准" in page.text, "✓" in page.text) == (True, False)
+    assert decision(hook) == {"behavior": "deny", "message": "The user stopped this from Feishu."}
+
+
 def test_an_answer_at_the_desk_means_no_card_and_no_server(box, feishu, desk):
     hook = box.ask(box.request(command="make"), desk.env)
     assert until(lambda: is_waiting(box)) and keeps_waiting(hook)

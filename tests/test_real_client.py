@@ -59,6 +59,13 @@ def test_a_failed_turn(client, feishu):
     assert "rate_limit" in feishu.wait().text
 
 
+def test_a_failed_headless_turn(client, feishu):
+    feishu.limits_rate = False
+    for run in range(1, 9):  # the client's exit races with the hook
+        assert client.headless(500).wait(60) == 1
+        assert "server_error" in feishu.wait(run).text
+
+
 def test_interactive_turns(client, box, feishu):
     terminal = client.interactive("First question?", "Done quickly.", [thinking("Hm."), text("One."), text("Push?")])
     terminal.wait_for("First question?")
@@ -200,6 +207,14 @@ def test_the_hook_leaves_when_claude_is_killed(client, box, feishu):
     assert Browser().open(card.link("allow")).status == 410
 
 
+def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, box, feishu):
+    box.configure(NOTIFY_DELAY=15)
+    terminal = client.interactive(bash("touch a"))
+    terminal.wait_for(DIALOG)
+    terminal.close()
+    assert (feishu.wait().buttons, "touch a" in feishu.wait().text) == ({}, True)
+
+
 def test_a_killed_server_leaves_the_dialog_to_the_terminal(client, box, feishu):
     terminal = client.interactive(bash("touch a"))
     leave_at(terminal, DIALOG)
@@ -226,6 +241,15 @@ def test_a_subagent(client, box, feishu):
     assert (feishu.wait(3).buttons, "touch typed" in feishu.wait(3).text) == ({}, True)
     time.sleep(2)
     assert len(feishu.messages) == 3
+
+
+def test_a_subagents_hook_lets_go_of_a_user_who_never_left(client, box, feishu):
+    box.configure(NOTIFY_DELAY=0)
+    client.model.subagent_script = [bash("touch a")]
+    terminal = client.interactive([tool("Agent", description="Make", prompt="SUBTASK")], "Delegated.")
+    feishu.wait()
+    terminal.press("Right")
+    terminal.wait_for(DIALOG)
 
 
 def test_headless_permission_requests(client, box, feishu):
