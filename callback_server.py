@@ -442,7 +442,7 @@ class WaitingHook:
 
     def _may_be_approved_unseen(self) -> bool:
         """While a second dialog keeps the session "waiting", most tools leave no sign of a "Yes" until they finish."""
-        leaves_sign = self._hook.field("tool_name") in ("Bash", "Write")
+        leaves_sign = self._hook.field("tool_name") in ("Bash", "Write") and not self._hook.field("agent_id")
         return self._key_was_pressed() and not leaves_sign and core.open_requests(self._hook) > 1
 
     def _ending(self) -> str:
