@@ -471,7 +471,7 @@ class WaitingHook:
 
     def _owes_card(self, ending: str) -> bool:
         """Whether the user may still be needed and has no card that says so."""
-        if ending in ("answered", "unsure", "terminal", "muted"):
+        if ending in ("answered", "unsure", "muted") or self._watch.answered():
             return False
         if ending == "gone":  # a dropped SSH connection is no answer
             return not self._delivery and bool(self._desk.terminal) and self._desk.last_keystroke() is None

@@ -1987,22 +1987,26 @@ def subagent_line(hook: Hook) -> str:
     return say(hook.settings["NOTIFY_LANG"], "subagent", clip(mask(name), 200))
 
 
+def may_hold_commands(event: Json) -> bool:
+    """False only for a file that is no shell script: there a password can be masked whole, whatever it holds."""
+    arguments = mapping(event.get("tool_input"))
+    is_script = (
+        string(arguments.get("file_path")).endswith(("sh", "rc")) or string(arguments.get("content"))[:2] == "#!"
+    )
+    return is_script or event.get("tool_name") not in ("Edit", "Write")
+
+
 def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
     """The card for a permission request. Unless the server gives a `closing` of its own, it points to the terminal."""
     lang, name = hook.settings["NOTIFY_LANG"], hook.field("tool_name")
     if closing is None:
         headless = "headless_over" if hook.settings["PERMISSION_HEADLESS_WAIT"] else "headless"
         closing = [Block("note", say(lang, headless if is_headless() else "use_terminal"))]
-    blocks, masked, tool = [], False, TOOLS.get(name, OTHER_TOOL)
-    arguments = mapping(hook.event.get("tool_input"))
-    writes_file = tool.subject == "file_path"
-    is_script = (
-        string(arguments.get("file_path")).endswith(("sh", "rc")) or string(arguments.get("content"))[:2] == "#!"
-    )
+    blocks, masked = [], False
     for block in request_blocks(hook.event, lang) + closing:
         # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
         text = block.text if block.kind == "markdown" else block.text[: 3 * MAX_BODY_BYTES]
-        shown = mask(text, command=block.kind != "markdown" and (not writes_file or is_script))
+        shown = mask(text, command=block.kind != "markdown" and may_hold_commands(hook.event))
         limit = MAX_BODY_BYTES if text == block.text else min(MAX_BODY_BYTES, len(shown) - 1)
         blocks.append(block._replace(text=visible(shown), limit=limit))
         masked = masked or shown != text
@@ -2013,7 +2017,7 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
         blocks.insert(0, Block("plain", intro))
     if masked:
         blocks.append(Block("note", say(lang, "masked")))
-    notice = new_notice(hook, headline, tool.colour, asked, blocks)
+    notice = new_notice(hook, headline, TOOLS.get(name, OTHER_TOOL).colour, asked, blocks)
     return notice._replace(cut_note=say(lang, "cut_terminal"))
 
 
