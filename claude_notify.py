@@ -1197,7 +1197,7 @@ NOT_A_SECRET = "|".join(
         r"(?:process|os|self|this|settings|config|env)\.[A-Za-z_]|[A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\],]+;?$)",
     ]
 )
-SUBSTITUTION = r"\$\([\w./-]+(?: |\)|$)|`"
+SUBSTITUTION = r"\$\(\s*[\w./=-]+(?:[\s)|;]|$)|`"
 SHELL_SYNTAX = r"\$[({]|[`;|&<>()'\"]"
 # Matches if shell text ends outside any quotes or comment, and has begun no here-document.
 OUTSIDE_QUOTES = r"""(?:[^'"\\#<]|<(?!<)|\\[\s\S]|'[^']*'|"(?:[^"\\]|\\[\s\S])*"|(?<!\S)#.*\n|(?<=\S)#)*"""
@@ -1257,10 +1257,10 @@ def maskable_length(found: re.Match[str], secret: str) -> int:
         return len(secret)
     # Quoted text is mere data only where the quote really opens, no command is given it, and it is not used again.
     leads = re.search(r"(?:^|[;&|\n]|\s-e|\s--env) *(?:(?:export|env|\w+=\S*) +)*\Z", text[: found.start()][-300:])
-    plain = (leads or name.startswith("--")) and not reused and "\\" not in secret
+    plain = (leads or name.startswith("--")) and not reused and not re.search(r"\$[({]|\\", secret)
     if plain and re.fullmatch(OUTSIDE_QUOTES, text[: found.start("quote")]):
         return len(secret)
-    return 0 if " " in secret else inert_length(secret)
+    return 0 if re.search(r"\s", secret) else inert_length(secret)
 
 
 def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
