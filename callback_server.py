@@ -401,10 +401,13 @@ class WaitingHook:
         self._leave(ending)
 
     def _register(self) -> tuple[socket.socket, Notice]:
-        hook = self._hook
-        notice = core.new_notice(hook, core.request_headline(hook.event), "", "", [])
-        heading = [notice.headline, notice.where, core.subagent_line(hook)]
-        registration = {"event": hook.event, "lang": notice.lang, "heading": heading}
+        hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
+        heading = [
+            core.say(lang, core.request_headline(hook.event)),
+            core.session_label(hook),
+            core.subagent_line(hook),
+        ]
+        registration = {"event": hook.event, "lang": lang, "heading": heading}
         try:
             connection, reply = call_or_start_server(
                 {"do": "register", "address": Address.of(hook.settings), **registration}

@@ -405,19 +405,19 @@ class Settings:
         try:
             if not isinstance(gaap.get("compress", {}), dict):
                 raise ValueError("expected an object")
-            compress = {key: str(value).strip() for key, value in gaap.get("compress", {}).items() if value}
-            url = parse_url(compress.get("base_url", DEFAULT_LLM_URL))
+            options = {key: str(value).strip() for key, value in gaap.get("compress", {}).items() if value}
+            url = parse_url(options.get("base_url", DEFAULT_LLM_URL))
             if "compress" in project and not self._project_may_use(url, user):
                 raise ValueError(f"a project may not name {host_of(url)}; add it to GAAP_TRUSTED_HOSTS to allow that")
             provider = PROVIDERS.get(host_of(url))
-            key = self._api_key(compress.get("api_key", "$GAAP_API_KEY" if provider else ""), "compress" in project)
-            if not (model := compress.get("model", provider[0] if provider else "")):
+            key = self._api_key(options.get("api_key", "$GAAP_API_KEY" if provider else ""), "compress" in project)
+            if not (model := options.get("model", provider[0] if provider else "")):
                 raise ValueError("model is missing")
         except ValueError as error:
             self.problems.append(f"compress in {where}: {error}; cards go out uncompressed")
             return Llm(mode, unusable=str(error))
-        lang = self._parsed(compress.get("lang", ""), self["NOTIFY_LANG"], one_of("zh", "en"), f"lang in {where}")
-        protocol = self._parsed(compress.get("protocol", ""), "", one_of("anthropic", "openai"), f"protocol in {where}")
+        lang = self._parsed(options.get("lang", ""), self["NOTIFY_LANG"], one_of("zh", "en"), f"lang in {where}")
+        protocol = self._parsed(options.get("protocol", ""), "", one_of("anthropic", "openai"), f"protocol in {where}")
         return Llm(mode, url, model, key, lang, protocol)
 
     def _project_may_use(self, url: str, user_gaap: Json) -> bool:
@@ -521,9 +521,7 @@ def muted_until() -> float:
 
 # --- 4. Transcript ----------------------------------------------------------------------------------------------------
 
-FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
 TITLE_SEARCH_BYTES = 2_000_000
-CALL_SEARCH_BYTES = 8_000_000
 # User lines that Claude Code writes without a flag, and that start no turn.
 NOT_PROMPTS = (
     "<command-name>",
@@ -726,6 +724,9 @@ def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Tu
     return Turn("\n\n".join(parts), thinking, final, stamp(first), ended, identity, caught_up)
 
 
+FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
+
+
 def split_fences(markdown: str) -> list[tuple[str | None, str]]:
     """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
     pieces: list[tuple[str | None, list[str]]] = [(None, [])]
@@ -751,6 +752,7 @@ def split_fences(markdown: str) -> list[tuple[str | None, str]]:
 # --- 5. When to notify ------------------------------------------------------------------------------------------------
 
 POLL_SECONDS = 0.25
+CALL_SEARCH_BYTES = 8_000_000
 KEYWORDS = (
     r"[?？]|要不要|是否|可以吗|怎么样|如何|什么|哪个|[吗呢]\W*$|确认|选择|输入|告诉我"
     r"|(?<![a-z])(?:need|want|should|would you|can you|please|let me know|confirm|choose|select|prefer|approve"
@@ -1834,13 +1836,22 @@ def duration(seconds: float) -> str:
     return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
 
 
-def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[Block], took: str = "") -> Notice:
-    lang, session = hook.settings["NOTIFY_LANG"], re.sub(r"[^\w-]", "", hook.field("session_id"))[:64]
-    title = session_title(hook.transcript) or session[:8]
+def session_id(hook: Hook) -> str:
+    return re.sub(r"[^\w-]", "", hook.field("session_id"))[:64]
+
+
+def session_label(hook: Hook) -> str:
+    """Host, project and title: what tells sessions apart."""
+    title = session_title(hook.transcript) or session_id(hook)[:8]
     names = [clip(mask(name), 60) for name in (host_name(), hook.settings.project.name, title) if name]
+    return visible(" · ".join(names))
+
+
+def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[Block], took: str = "") -> Notice:
+    lang, session = hook.settings["NOTIFY_LANG"], session_id(hook)
     footer = " · ".join(part for part in (took, session and f"claude --resume {session}") if part)
     as_text = hook.settings["FEISHU_MESSAGE_FORMAT"] == "text" and hook.kind != "PermissionRequest"
-    where, asked = visible(" · ".join(names)), clip(asked, 100)
+    where, asked = session_label(hook), clip(asked, 100)
     return Notice(lang, colour, say(lang, headline), where, asked, blocks, footer, as_text=as_text)
 
 

@@ -19,7 +19,7 @@ pytest.register_assert_rewrite("sandbox", "fake_feishu", "browser")
 
 import isolation  # noqa: E402
 from fake_feishu import Feishu  # noqa: E402
-from sandbox import Sandbox  # noqa: E402
+from sandbox import Desk, Sandbox  # noqa: E402
 
 
 @pytest.fixture
@@ -51,6 +51,11 @@ def box(bare_box, feishu):
     bare_box.install()
     bare_box.configure(FEISHU_WEBHOOK_URL=feishu.url)
     return bare_box
+
+
+@pytest.fixture
+def desk(box):
+    return Desk(box)
 
 
 def pytest_configure(config):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import socketserver
 import threading
 import time
@@ -16,6 +17,11 @@ def until(check, timeout=30):
             raise TimeoutError(f"still waiting after {timeout} s")
         time.sleep(0.02)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Handler(BaseHTTPRequestHandler):

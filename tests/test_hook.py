@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from sandbox import HEADLESS, INTERACTIVE, REPOSITORY, SESSION, Desk
+from sandbox import HEADLESS, INTERACTIVE, REPOSITORY, SESSION
 from stand_in import until
 from transcripts import append, assistant, thinking, user
 
@@ -266,11 +266,6 @@ def test_a_broken_destination_is_told_once_and_loses_nothing(box, feishu, fault,
 
 
 # --- At the desk
-
-
-@pytest.fixture
-def desk(box):
-    return Desk(box)
 
 
 @pytest.fixture

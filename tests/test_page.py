@@ -9,6 +9,7 @@ import pytest
 
 from browser import Browser, press
 from sandbox import decision
+from stand_in import free_port
 
 
 @pytest.fixture
@@ -88,8 +89,7 @@ def test_what_the_card_cuts_or_masks_is_whole_on_the_page(box, feishu):
 
 
 def test_beyond_loopback_each_browser_needs_the_passcode_once(box, feishu):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     box.configure(CALLBACK_SERVER_URL="https://tunnel.example/cn/", CALLBACK_SERVER_PORT=port)
     hook = box.ask(box.request(command="make secret-plan"))
     card = feishu.wait()

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from browser import Browser, press
-from sandbox import HEADLESS, INTERACTIVE, Desk, Sandbox, decision
-from stand_in import until
+from sandbox import HEADLESS, INTERACTIVE, Sandbox, decision
+from stand_in import free_port, until
 from transcripts import append, assistant, result, started, timestamp, tool, user
 
 RULE = {
@@ -26,11 +25,6 @@ MODE = [
     {"type": "setMode", "mode": "acceptEdits", "destination": "session"},
 ]
 SUBAGENT = {"agent_id": "a1", "agent_type": "reviewer"}
-
-
-@pytest.fixture
-def desk(box):
-    return Desk(box)
 
 
 def keeps_waiting(hook):
@@ -367,8 +361,7 @@ def test_a_killed_servers_socket_is_replaced_and_new_settings_apply_at_once(box,
     box.kill()
     box.ask(box.request(command="two"))
     feishu.wait(2)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     box.configure(CALLBACK_SERVER_PORT=port)
     hook = box.ask(box.request(command="three"))
     assert f":{port}/" in feishu.wait(3).link("allow")
