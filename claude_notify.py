@@ -9,13 +9,14 @@ Each section uses only those above it:
      3. State           private files, locks and marks that our processes share
      4. Transcript      the turn that just ended
      5. When to notify  does it need input, is the user at the desk, did they answer there
-     6. LLM             the one HTTP function, and optional compression
-     7. Safe text       secrets masked, Markdown disarmed
-     8. Cards           wording, and a Notice as a card or as text
-     9. Delivery        the log, signing, fallbacks, retries and the outbox
-    10. Events          from each hook event to its Notice
-    11. Set-up          install, setup, demo, doctor, mute
-    12. Main
+     6. HTTP            the one way to the network: proxies, certificates, deadlines
+     7. LLM             optional compression
+     8. Safe text       secrets masked, Markdown disarmed
+     9. Cards           wording, and a Notice as a card or as text
+    10. Delivery        the log, webhook and app, fallbacks, retries and the outbox
+    11. Events          from each hook event to its Notice
+    12. Set-up          install, setup, demo, doctor, mute
+    13. Main
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import os
 import sys
 import time
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # --- 1. Hand-off -----------------------------------------------------------------------------------------------------
 
@@ -33,6 +34,9 @@ CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DI
 USER_ENV_FILES = [os.path.join(os.path.dirname(SCRIPT), ".env"), os.path.join(CLAUDE_DIR, "claude-notify", ".env")]
 ALERT_FILE = os.path.join(CLAUDE_DIR, "claude-notify", "state", "alert")
 MAX_EVENT_BYTES = 16_000_000
+REPLY_VARIABLE = "CLAUDE_NOTIFY_REPLY_SESSION"  # the session that a reply from the chat is running in
+ARGUMENTS_VARIABLE = "CLAUDE_NOTIFY_ARGUMENTS"  # Claude Code's command line, for the worker
+NEXT_ARGUMENT, LOST_ARGUMENT = "\x1f", "\x1e"
 
 # `python3 script.py` compiles the script on every run. This runs it from cached bytecode instead.
 RUN_CACHED = (
@@ -67,9 +71,26 @@ def spawn_detached(command: list[str], environment: dict[str, str], stdin: int =
             ).pid
 
 
+def claude_pid() -> int:
+    pid = os.environ.get("CLAUDE_PID", "")
+    return int(pid) if pid.isdecimal() else 0
+
+
+def claude_arguments() -> str:
+    """How Claude Code was started, where /proc tells. A worker would look too late: `claude -p` is gone by then."""
+    try:
+        with open(f"/proc/{claude_pid()}/cmdline", "rb") as file:
+            words = os.fsdecode(file.read()).split("\0")[:-1]
+    except OSError:
+        return ""
+    line = NEXT_ARGUMENT.join(word if len(word) < 10_000 else LOST_ARGUMENT for word in words)
+    return line if len(line) < 30_000 else ""  # it has to fit in a variable
+
+
 def start_worker(raw_event: bytes) -> None:
     reader, writer = os.pipe()
-    spawn_detached([*python_command(SCRIPT), "--worker", repr(time.time())], dict(os.environ), stdin=reader)
+    environment = {**os.environ, ARGUMENTS_VARIABLE: claude_arguments()}
+    spawn_detached([*python_command(SCRIPT), "--worker", repr(time.time())], environment, stdin=reader)
     os.close(reader)
     with open(writer, "wb") as pipe:
         pipe.write(raw_event)
@@ -101,7 +122,7 @@ def may_be_set(name: str) -> bool:
 
 def may_need_stdout(raw_event: bytes) -> bool:
     if b'"PermissionRequest"' in raw_event:
-        return not is_headless() or may_be_set("PERMISSION_HEADLESS_WAIT")
+        return not is_headless() or REPLY_VARIABLE in os.environ or may_be_set("PERMISSION_HEADLESS_WAIT")
     return not is_headless() and os.path.exists(ALERT_FILE)
 
 
@@ -118,8 +139,11 @@ def hand_off_or_keep() -> bytes:
     return raw_event
 
 
-RUN_AS_HOOK = __name__ == "__main__" and len(sys.argv) == 1 and not os.isatty(0)
-KEPT_EVENT = hand_off_or_keep() if RUN_AS_HOOK else b""
+def is_hook_call() -> bool:
+    return len(sys.argv) == 1 and not os.isatty(0)
+
+
+KEPT_EVENT = hand_off_or_keep() if __name__ == "__main__" and is_hook_call() else None
 
 # These imports take longer than everything above, so they come after it. Heavier ones wait until they are used.
 import contextlib
@@ -129,8 +153,11 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+if TYPE_CHECKING:
+    from http.client import HTTPConnection
 
 # --- 2. Settings -----------------------------------------------------------------------------------------------------
 
@@ -159,11 +186,31 @@ def mappings(value: object) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def number(value: object) -> float:
+    return value if isinstance(value, (int, float)) and abs(value) < 1e18 else 0
+
+
+def encode_text(text: str) -> bytes:
+    return text.encode("utf-8", "replace")  # JSON can bring half a surrogate pair
+
+
+def encode(value: object) -> bytes:
+    return encode_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def parse_object(raw: bytes) -> Json:
+    """The JSON object that the bytes begin with, or {}."""
+    try:
+        return mapping(json.JSONDecoder().raw_decode(raw.decode("utf-8-sig", "replace").lstrip())[0])
+    except (ValueError, RecursionError):
+        return {}
+
+
 def parse_seconds(text: str) -> float:
     units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY}
     if not re.fullmatch(r"(?:[0-9.]{1,9} *[smhd] *)+|[0-9.]{1,9}", text.lower()):
         raise ValueError("expected seconds, or a time such as 90s, 5m or 2h")
-    return sum(float(number) * units[unit] for number, unit in re.findall(r"([0-9.]+) *([smhd]?)", text.lower()))
+    return sum(float(count) * units[unit] for count, unit in re.findall(r"([0-9.]+) *([smhd]?)", text.lower()))
 
 
 def parse_seconds_or_off(text: str) -> float:
@@ -197,6 +244,19 @@ def parse_url(text: str) -> str:
     raise ValueError("expected a URL that starts with https:// or http://, without spaces, quotes or a user name")
 
 
+def parse_base_url(text: str) -> str:
+    return parse_url(text).removesuffix("/open-apis")
+
+
+def feishu_id(prefix: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not (text.startswith(prefix) and re.fullmatch(r"[\w-]+", text, re.ASCII)):
+            raise ValueError(f"expected an id that starts with {prefix}")
+        return text
+
+    return parse
+
+
 def host_of(url: str) -> str:
     return urlsplit(url).hostname or ""
 
@@ -209,6 +269,11 @@ def is_loopback(host: str) -> bool:
 SETTINGS: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "FEISHU_WEBHOOK_URL": ("", parse_url),
     "FEISHU_WEBHOOK_SECRET": ("", str),
+    "FEISHU_APP_ID": ("", feishu_id("cli_")),
+    "FEISHU_APP_SECRET": ("", str),
+    "FEISHU_OWNER_ID": ("", feishu_id("ou_")),
+    "FEISHU_BASE_URL": ("https://open.feishu.cn", parse_base_url),
+    "FEISHU_ACCOUNTS_URL": ("https://accounts.feishu.cn", parse_url),
     "FEISHU_MESSAGE_FORMAT": ("card", one_of("card", "text")),
     "NOTIFY_LANG": ("zh", one_of("zh", "en")),
     "NOTIFY_DELAY": (60, parse_seconds),
@@ -220,9 +285,11 @@ SETTINGS: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "CALLBACK_SERVER_URL": ("", parse_url),
     "CALLBACK_SERVER_HOST": ("127.0.0.1", str),
     "CALLBACK_SERVER_PORT": (0, whole_number(0, 65535)),
+    "CLAUDE_COMMAND": ("claude", str),
     "GAAP_API_KEY": ("", str),
     "GAAP_TRUSTED_HOSTS": ("", str),
 }
+APP_SETTINGS = ("FEISHU_BASE_URL", "FEISHU_APP_SECRET", "FEISHU_APP_ID", "FEISHU_OWNER_ID")
 PROJECT_MAY_SET = ("STOP_", "NOTIFY_", "GAAP_API_KEY")
 FILES_BEAT_ENVIRONMENT = ("FEISHU_", "CALLBACK_")  # projects export FEISHU_* for bots of their own
 
@@ -300,9 +367,18 @@ class Source(NamedTuple):
 
 
 class Destination(NamedTuple):
+    """A webhook; or an app, whose `url` is the base of Feishu's API and whose cards go to its `owner`."""
+
     url: str
     secret: str = ""
     source: str = ""
+    app_id: str = ""
+    owner: str = ""
+    reply_to: str = ""  # a message to quote
+    replaces: str = ""  # a card to change in place
+
+    def __str__(self) -> str:
+        return f"the {f'app {self.app_id}' if self.app_id else 'webhook'} from {self.source}"
 
 
 class Llm(NamedTuple):
@@ -332,8 +408,10 @@ class Settings:
         if self["CALLBACK_SERVER_URL"] and not self["CALLBACK_SERVER_PORT"]:
             self.problems.append("CALLBACK_SERVER_URL is ignored: it needs a fixed CALLBACK_SERVER_PORT")
             self._values["CALLBACK_SERVER_URL"] = ""
-        self.destinations = list(self._destinations())
-        self.destination = self.destinations[0] if self["FEISHU_WEBHOOK_URL"] else None
+        self.ownerless_apps: list[Destination] = []
+        named = list(self._destinations())
+        self.destinations = [destination for destination in named if destination]
+        self.destination = named[0] if named else None  # a mistyped one does not give way to a project's own bot
         self.llm = self._llm()
 
     def __getitem__(self, name: str) -> Any:
@@ -346,8 +424,8 @@ class Settings:
             self.problems.append(str(problem))
             return Source(str(path), {})
         if ours:
-            self.problems += [f"{path}, line {number}: expected NAME=value" for number in junk]
-            prefixes = tuple(name.split("_")[0] + "_" for name in SETTINGS if not name.startswith("GAAP_"))
+            self.problems += [f"{path}, line {line}: expected NAME=value" for line in junk]
+            prefixes = ("FEISHU_", "NOTIFY_", "STOP_", "PERMISSION_", "CALLBACK_")
             unknown = [name for name in variables if name.upper().startswith(prefixes) and name not in SETTINGS]
             self.problems += [f"{path}: {name} is not a setting" for name in unknown]
         return Source(str(path), variables)
@@ -372,14 +450,46 @@ class Settings:
     def _value(self, name: str) -> Any:
         default, parse = SETTINGS[name]
         for source in self._sources(name):
+            if name in APP_SETTINGS and source is self._environment and not source.get("FEISHU_OWNER_ID"):
+                with contextlib.suppress(ValueError):  # likely a project's own bot, and no problem of ours
+                    return parse(source.get(name))
+                break
             return self._parsed(source.get(name), default, parse, f"{name} in {source.name}")
         return default
 
-    def _destinations(self) -> Iterator[Destination]:
-        for source in self._sources("FEISHU_WEBHOOK_URL"):
-            secret = self._overrides.get("FEISHU_WEBHOOK_SECRET") or source.get("FEISHU_WEBHOOK_SECRET")
-            with contextlib.suppress(ValueError):
-                yield Destination(parse_url(source.get("FEISHU_WEBHOOK_URL")), secret, source.name)
+    def _part(self, source: Source, name: str) -> str:
+        """A part of a destination, which is taken whole from one source. Raises ValueError."""
+        default, parse = SETTINGS[name]
+        text = self._overrides.get(name) or source.get(name)
+        return str(parse(text) if text else default)
+
+    def _destinations(self) -> Iterator[Destination | None]:
+        """Each that is named, strongest first; None for one that is mistyped."""
+        for source in (self._overrides, *self._user_files, self._environment):
+            if source.get("FEISHU_APP_ID"):
+                yield from self._app(source)
+            if url := source.get("FEISHU_WEBHOOK_URL"):
+                try:
+                    yield Destination(parse_url(url), self._part(source, "FEISHU_WEBHOOK_SECRET"), source.name)
+                except ValueError:
+                    yield None
+
+    def _app(self, source: Source) -> list[Destination | None]:
+        owned = source.get("FEISHU_OWNER_ID") or self._overrides.get("FEISHU_OWNER_ID")
+        if source is self._environment and not owned:
+            return []
+        try:
+            url, secret, _, owner = (self._part(source, name) for name in APP_SETTINGS)
+            app = Destination(url, secret, source.name, feishu_id("cli_")(source.get("FEISHU_APP_ID")), owner)
+        except ValueError:
+            return [None] if owned else []
+        if not secret:
+            self.problems.append(f"{app} needs FEISHU_APP_SECRET beside it")
+            return [None] if owned else []
+        if not owner:
+            self.problems.append(f"{app} is not used, since it has no FEISHU_OWNER_ID: run setup --app")
+            self.ownerless_apps.append(app)
+        return [app] if owner else []
 
     def _read_gaap(self, path: Path) -> Json:
         try:
@@ -447,7 +557,9 @@ class Settings:
 # --- 3. State ---------------------------------------------------------------------------------------------------------
 
 MARKS = STATE / "marks"
+MAX_MARKS = 2000
 MUTE_FILE = STATE / "muted-until"
+DEFAULT_MUTE = "2h"
 
 
 def digest(*parts: object) -> str:
@@ -492,12 +604,30 @@ def modified(path: Path) -> float:
         return 0
 
 
+def age(path: Path) -> float:
+    """Seconds since a file changed. A time in the future, left by a clock that jumped back, is as far from now."""
+    return abs(time.time() - modified(path))
+
+
+def read_state(path: Path) -> Json:
+    """{} if the file is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        return parse_object(path.read_bytes())
+    return {}
+
+
+def write_state(path: Path, state: Json) -> None:
+    """For what can be done without, on a full disk."""
+    with contextlib.suppress(OSError), open_private(path, "wb") as file:
+        file.write(encode(state))
+
+
 def mark(name: str, within: float = DAY) -> bool:
     """Record that something happens now. True if it had not happened `within` the last seconds."""
     try:
         with open_private(MARKS / name, "ab") as file:
             lock(file)
-            fresh = not os.fstat(file.fileno()).st_size or time.time() - modified(MARKS / name) > within
+            fresh = not os.fstat(file.fileno()).st_size or age(MARKS / name) > within
             file.truncate(1)
             os.utime(MARKS / name)
             return fresh
@@ -505,18 +635,30 @@ def mark(name: str, within: float = DAY) -> bool:
         return True  # on a full disk, two cards are better than none
 
 
-def forget_old_marks() -> None:
-    for path in MARKS.glob("*"):
-        if time.time() - modified(path) > DAY:
-            remove(path)
+def prune(folder: Path, seconds: float, count: int) -> None:
+    """Keep the `count` newest files, if they are no older than `seconds`."""
+    with contextlib.suppress(OSError):
+        for rank, (file_age, path) in enumerate(sorted((age(path), path) for path in folder.iterdir())):
+            if rank >= count or file_age > seconds:
+                remove(path)
 
 
 def muted_until() -> float:
     """The end of the current mute, or 0."""
     with contextlib.suppress(OSError, ValueError):
-        if (until := float(MUTE_FILE.read_bytes())) > time.time():
+        if (until := number(float(MUTE_FILE.read_bytes()))) > time.time():
             return until
     return 0
+
+
+class Deadline:
+    """A time that passes while the computer sleeps, and that a clock jumping back does not put off."""
+
+    def __init__(self, when: float) -> None:
+        self._when, self._steady = when, time.monotonic() + when - time.time()
+
+    def left(self) -> float:
+        return max(0, min(self._when - time.time(), self._steady - time.monotonic()))
 
 
 # --- 4. Transcript ----------------------------------------------------------------------------------------------------
@@ -561,19 +703,12 @@ def lines_backwards(path: Path, limit: float = float("inf")) -> Iterator[bytes]:
             yield b"".join(reversed(pieces))
 
 
-def parse_entry(line: bytes) -> Json:
-    try:
-        return mapping(json.JSONDecoder().raw_decode(line.decode("utf-8-sig", "replace").lstrip())[0])
-    except (ValueError, RecursionError):
-        return {}
-
-
 def conversation_backwards(path: Path) -> Iterator[Json]:
     """Entries from the last to the first, without parsing the tool results that make up most of the bytes."""
     for line in lines_backwards(path):
         head = line[:1000]
         if b'"type":"tool_result"' not in head or b'"assistant"' in head:
-            yield parse_entry(line)
+            yield parse_object(line)
 
 
 def content_blocks(entry: Json, kind: str) -> list[Json]:
@@ -641,7 +776,7 @@ def session_title(path: Path) -> str:
     generated = ""
     for line in lines_backwards(path, TITLE_SEARCH_BYTES):
         if len(line) < 4000 and b'-title"' in line:
-            entry = parse_entry(line)
+            entry = parse_object(line)
             if chosen := string(entry.get("customTitle")):
                 return chosen
             generated = generated or string(entry.get("aiTitle"))
@@ -752,6 +887,7 @@ def split_fences(markdown: str) -> list[tuple[str | None, str]]:
 # --- 5. When to notify ------------------------------------------------------------------------------------------------
 
 POLL_SECONDS = 0.25
+CLAUDE_SESSIONS = Path(CLAUDE_DIR, "sessions")  # a file for each running Claude Code
 CALL_SEARCH_BYTES = 8_000_000
 KEYWORDS = (
     r"[?？]|要不要|是否|可以吗|怎么样|如何|什么|哪个|[吗呢]\W*$|确认|选择|输入|告诉我"
@@ -850,22 +986,33 @@ class Hook(NamedTuple):
     def transcript(self) -> Path:
         return Path(os.path.expanduser(self.field("transcript_path")))
 
+    @property
+    def session(self) -> str:
+        return re.sub(r"[^\w-]", "", self.field("session_id"))[:64]
 
-def claude_pid() -> int:
-    pid = os.environ.get("CLAUDE_PID", "")
-    return int(pid) if pid.isdecimal() else 0
+    @property
+    def from_chat(self) -> bool:
+        """Whether a reply in the chat began this turn. A `claude -p` that the turn runs has another id."""
+        return bool(self.session) and os.environ.get(REPLY_VARIABLE) == self.session
+
+    @property
+    def muted(self) -> bool:
+        return bool(muted_until()) and not self.from_chat
+
+
+def ask_ps(pid: int, column: str) -> str:
+    import subprocess
+
+    with contextlib.suppress(OSError):
+        ps = subprocess.run(["ps", "-ww", "-o", f"{column}=", "-p", str(pid)], capture_output=True, check=False)
+        return os.fsdecode(ps.stdout).strip()
+    return ""
 
 
 def find_terminal(pid: int) -> str:
     """The device that a process reads keys from, or ""."""
     with contextlib.suppress(OSError):
-        if os.path.isdir("/proc/self/fd"):
-            device = os.readlink(f"/proc/{pid}/fd/0")
-        else:
-            import subprocess
-
-            ps = subprocess.run(["ps", "-o", "tty=", "-p", str(pid)], capture_output=True, text=True, check=False)
-            device = "/dev/" + ps.stdout.strip()
+        device = os.readlink(f"/proc/{pid}/fd/0") if os.path.isdir("/proc/self/fd") else "/dev/" + ask_ps(pid, "tty")
         if device.startswith(("/dev/pts/", "/dev/tty")) and os.path.exists(device):
             return device
     return ""
@@ -877,6 +1024,7 @@ class Desk:
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._delay: float = hook.settings["NOTIFY_DELAY"] if is_interactive() else 0
+        self._longest = Deadline(hook.fired + 3 * self._delay)
         self._last_prompt: float | None = None
         self.terminal = find_terminal(claude_pid()) if is_interactive() and claude_pid() else ""
 
@@ -894,7 +1042,7 @@ class Desk:
                 os.utime(self.terminal, (time.time() - 8, status.st_mtime))
 
     def holds_card(self) -> bool:
-        if not self._delay or time.time() >= self._hook.fired + 3 * self._delay:
+        if not self._delay or not self._longest.left():
             return False
         if (active := self.last_keystroke()) is None:
             if self._last_prompt is None:
@@ -906,18 +1054,16 @@ class Desk:
 
 def dialog_status() -> str:
     """Claude Code's own, undocumented, word for the session: "waiting" while any dialog is open."""
-    with contextlib.suppress(Problem):
-        return string(read_json_object(Path(CLAUDE_DIR, "sessions", f"{claude_pid()}.json")).get("status"))
-    return ""
+    return string(read_state(CLAUDE_SESSIONS / f"{claude_pid()}.json").get("status"))
 
 
-def session_mark(hook: Hook, what: str) -> str:
-    return f"{what}-{digest(hook.field('session_id'))}"
+def session_mark(session: str, what: str) -> str:
+    return f"{what}-{digest(session)}"
 
 
 def open_requests(hook: Hook) -> int:
     """How many permission requests of this session have a card, or a process that will send one."""
-    return sum(modified(cover) > time.time() - 15 for cover in MARKS.glob(session_mark(hook, "covered") + "-*"))
+    return sum(age(cover) < 15 for cover in MARKS.glob(session_mark(hook.session, "covered") + "-*"))
 
 
 class Watch:
@@ -927,10 +1073,12 @@ class Watch:
         self._hook = hook
         self._transcript = transcript or hook.transcript
         self._offset = os.path.getsize(self._transcript) if os.path.isfile(self._transcript) else 0
-        self._answered = False
+        self._moved_on = MARKS / session_mark(hook.session, "moved-on")
+        self._moved_on_at = modified(self._moved_on)
+        self._answered = hook.fired <= self._moved_on_at <= time.time()
 
     def answered(self) -> bool:
-        moved_on = modified(MARKS / session_mark(self._hook, "moved-on")) >= self._hook.fired
+        moved_on = modified(self._moved_on) not in (self._moved_on_at, 0)
         self._answered = self._answered or moved_on or self._sees_answer(self._appended())
         return self._answered
 
@@ -944,7 +1092,7 @@ class Watch:
         except OSError:
             return []
         self._offset += sum(map(len, lines))
-        return [parse_entry(line) for line in lines]
+        return [parse_object(line) for line in lines]
 
     def _is_recent(self, written: float | None) -> bool:
         """False for a line from just before the event, which only reached the file after it."""
@@ -966,12 +1114,12 @@ class DialogWatch(Watch):
     def __init__(self, hook: Hook, transcript: Path | None = None) -> None:
         super().__init__(hook, transcript)
         self._dialog_seen = dialog_status() == "waiting"
+        self._settling = Deadline(hook.fired + 0.5)  # at first the status may be that of the dialog before ours
 
     def _dialog_closed(self) -> bool:
         status = dialog_status()
         self._dialog_seen = self._dialog_seen or status == "waiting"
-        # At first the status may still be that of the dialog before ours.
-        return self._dialog_seen and status in ("busy", "idle") and time.time() > self._hook.fired + 0.5
+        return self._dialog_seen and status in ("busy", "idle") and not self._settling.left()
 
     def _sees_answer(self, entries: list[Json]) -> bool:
         spoke = any(is_reply(entry) and self._is_recent(stamp(entry)) for entry in entries)
@@ -985,13 +1133,12 @@ class RequestWatch(DialogWatch):
         agent = hook.field("agent_id")
         super().__init__(hook, subagent_folder(hook.transcript) / f"agent-{agent}.jsonl" if agent else None)
         self._dialog_hidden = dialog_hidden
-        self._cover = f"{session_mark(hook, 'covered')}-{os.getpid()}"
-        self._covered_at = 0.0
+        self._cover = f"{session_mark(hook.session, 'covered')}-{os.getpid()}"
         self._calls: dict[str, int] = {}  # id of each call to this tool: its likeness to ours
         self._earlier: set[str] = set()  # calls that were past their dialog before the event
         self._later: set[str] = set()
         for line in lines_backwards(self._transcript, CALL_SEARCH_BYTES):
-            entry = parse_entry(line)
+            entry = parse_object(line)
             self._read(entry, appended=False)
             if starts_turn(entry) or (any(self._calls.values()) and self._earlier):
                 break
@@ -1000,8 +1147,7 @@ class RequestWatch(DialogWatch):
     def answered(self) -> bool:
         if super().answered():
             self.uncover()
-        elif time.time() > self._covered_at + 2:  # tells a Notification that this wait has its card
-            self._covered_at = time.time()
+        elif age(MARKS / self._cover) > 2:  # tells a Notification that this wait has its card
             mark(self._cover)
         return self._answered
 
@@ -1045,7 +1191,121 @@ class RequestWatch(DialogWatch):
         return settled or (not self._dialog_hidden and self._dialog_closed())
 
 
-# --- 6. LLM ----------------------------------------------------------------------------------------------------------
+# --- 6. HTTP ---------------------------------------------------------------------------------------------------------
+
+MAX_RESPONSE_BYTES = 1_000_000
+NO_CERTIFICATES = (
+    "This Python has no CA certificates. On macOS, run Install Certificates.command in its folder under "
+    "/Applications; elsewhere, install the ca-certificates package or point SSL_CERT_FILE at a bundle"
+)
+UNKNOWN_CERTIFICATE = "Check this computer's clock. If a proxy signs it, point SSL_CERT_FILE at that proxy's CA"
+
+
+class Response(NamedTuple):
+    status: int
+    body: Json  # {} if it is no JSON object
+    headers: Mapping[str, str] = {}  # in lower case
+
+
+def proxy_for(url: str) -> tuple[str, dict[str, str]]:
+    """The proxy's host and port, or "", and the headers that it needs."""
+    named = sys.platform != "linux" or any(name.lower().endswith("_proxy") for name in os.environ)
+    if not named or is_loopback(host_of(url)):
+        return "", {}
+    import base64
+    import urllib.request
+
+    proxy = urllib.request.getproxies().get(urlsplit(url).scheme)
+    if not proxy or urllib.request.proxy_bypass(urlsplit(url).netloc):
+        return "", {}
+    login, _, address = proxy.rpartition("://")[2].rstrip("/").rpartition("@")
+    credentials = base64.b64encode(unquote(login).encode()).decode()
+    return address, {"Proxy-Authorization": f"Basic {credentials}"} if login else {}
+
+
+def connect_securely(url: str, seconds: float) -> HTTPConnection:
+    import http.client
+    import ssl
+
+    def attempt(context: ssl.SSLContext) -> HTTPConnection:
+        connection = http.client.HTTPSConnection(proxy or urlsplit(url).netloc, timeout=seconds, context=context)
+        if proxy:
+            connection.set_tunnel(urlsplit(url).netloc, headers=proxy_headers)
+        connection.connect()
+        return connection
+
+    proxy, proxy_headers = proxy_for(url)
+    folder = ssl.get_default_verify_paths().capath
+    indexed = folder and any(name.endswith(".0") for name in os.listdir(folder))
+    if indexed:  # only the one certificate is read from there, while the system's bundle takes 30 ms to load
+        with contextlib.suppress(ssl.SSLCertVerificationError):
+            return attempt(ssl.create_default_context(capath=folder))
+    context = ssl.create_default_context()
+    try:
+        return attempt(context)
+    except ssl.SSLCertVerificationError as error:
+        cure = UNKNOWN_CERTIFICATE if indexed or context.cert_store_stats()["x509"] else NO_CERTIFICATES
+        raise OSError(f"its certificate cannot be verified ({error.verify_message}). {cure}") from None
+
+
+def send_request(method: str, url: str, body: bytes | None, headers: dict[str, str], seconds: float) -> HTTPConnection:
+    """The connection on which the response will come. No redirect is ever followed. Raises OSError."""
+    import http.client
+
+    parts = urlsplit(url)
+    target = parts._replace(scheme="", netloc="", fragment="").geturl() or "/"
+    try:
+        if parts.scheme == "https":
+            connection = connect_securely(url, seconds)
+        else:
+            proxy, proxy_headers = proxy_for(url)
+            connection = http.client.HTTPConnection(proxy or parts.netloc, timeout=seconds)
+            target, headers = url if proxy else target, {**headers, **proxy_headers}
+        connection.request(method, target, body, {"User-Agent": f"claude-notify/{__version__}", **headers})
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        why = error if isinstance(error, OSError) else type(error).__name__  # the others quote URLs and headers
+        raise OSError(f"cannot reach {parts.hostname}: {why}") from None
+    return connection
+
+
+def fetch(
+    url: str, body: Json | bytes, seconds: float, headers: Mapping[str, str] | None = None, method: str = "POST"
+) -> Response:
+    """One exchange. Raises OSError, at the latest after `seconds`."""
+    import http.client
+    import threading
+
+    payload = body if isinstance(body, bytes) else encode(body)
+    sent_headers = {"Content-Type": "application/json; charset=utf-8", **(headers or {})}
+    outcome: list[Response | OSError] = []
+
+    def exchange() -> None:
+        try:
+            with contextlib.closing(send_request(method, url, payload, sent_headers, seconds)) as connection:
+                outcome.append(read_response(connection))
+        except OSError as error:
+            outcome.append(error)
+
+    def read_response(connection: HTTPConnection) -> Response:
+        try:
+            with connection.getresponse() as response:
+                received = {name.lower(): value for name, value in response.getheaders()}
+                return Response(response.status, parse_object(response.read(MAX_RESPONSE_BYTES)), received)
+        except (OSError, http.client.HTTPException) as error:
+            raise OSError(f"no answer from {host_of(url)}: {type(error).__name__}") from None
+
+    # A socket timeout covers neither the name look-up nor a server that drips bytes.
+    thread = threading.Thread(target=exchange, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome:
+        raise OSError(f"no answer from {host_of(url)} in time")
+    if isinstance(outcome[0], OSError):
+        raise outcome[0]
+    return outcome[0]
+
+
+# --- 7. LLM ----------------------------------------------------------------------------------------------------------
 
 LLM_SECONDS = 5
 LLM_INPUT_LENGTH = 20_000
@@ -1054,42 +1314,6 @@ PROMPTS = {
     "en": "Compress the message into concise conversational English. Remove all Markdown formatting. "
     "Keep core info only, max 50 words. Output only the result.",
 }
-
-
-def encode(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace")
-
-
-def post_json(url: str, body: Json, seconds: float, headers: Mapping[str, str] | None = None) -> tuple[int, Json]:
-    """The status and the JSON reply ({} if there is none). Raises OSError, at the latest after `seconds`."""
-    import threading
-    import urllib.request
-
-    # Built by hand so that it follows no redirect, and loads certificates only for https.
-    opener = urllib.request.OpenerDirector()
-    secure = urlsplit(url).scheme == "https"
-    opener.add_handler(urllib.request.HTTPSHandler() if secure else urllib.request.HTTPHandler())
-    if not is_loopback(host_of(url)):
-        opener.add_handler(urllib.request.ProxyHandler())
-    sent_headers = {"Content-Type": "application/json", "User-Agent": f"claude-notify/{__version__}", **(headers or {})}
-    outcome: list[tuple[int, Json] | Exception] = []
-
-    def exchange() -> None:
-        try:
-            with opener.open(urllib.request.Request(url, encode(body), sent_headers), timeout=seconds) as response:
-                outcome.append((response.status, parse_entry(response.read(1_000_000))))
-        except Exception as error:
-            outcome.append(error)
-
-    # A socket timeout covers neither the name look-up nor a server that drips bytes.
-    thread = threading.Thread(target=exchange, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome:
-        raise OSError(f"no answer from {host_of(url)} in time")
-    if isinstance(outcome[0], Exception):
-        raise OSError(f"cannot reach {host_of(url)}: {getattr(outcome[0], 'reason', outcome[0])}")
-    return outcome[0]
 
 
 def llm_endpoint(llm: Llm) -> tuple[str, bool]:
@@ -1128,7 +1352,7 @@ def compress(llm: Llm, text: str) -> str:
     no_thinking = PROVIDERS.get(host_of(url), ("", {}))[1]
     while (seconds := deadline - time.monotonic()) > 0:
         try:
-            status, reply = post_json(url, {**body, length_fields[0]: 1024, **no_thinking}, seconds, headers)
+            status, reply, _ = fetch(url, {**body, length_fields[0]: 1024, **no_thinking}, seconds, headers)
         except OSError as error:
             raise Problem(str(error)) from None
         complaint = encode(reply.get("error") or reply.get("msg") or "no text").decode()
@@ -1144,7 +1368,7 @@ def compress(llm: Llm, text: str) -> str:
     raise Problem(f"no answer from {host_of(url)} in time")
 
 
-# --- 7. Safe text ----------------------------------------------------------------------------------------------------
+# --- 8. Safe text ----------------------------------------------------------------------------------------------------
 
 MASK = "***"
 KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
@@ -1314,8 +1538,12 @@ def clip(text: str, length: int) -> str:
     return line if len(line) <= length else line[: length - 1] + "…"
 
 
+def fence_for(code: str) -> str:
+    return "`" * max([3, *(len(run) + 1 for run in re.findall("```+", code))])
+
+
 def fenced(code: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("```+", code))])
+    fence = fence_for(code)
     return f"{fence}{language[:20]}\n{without_mentions(code)}\n{fence}"
 
 
@@ -1381,11 +1609,13 @@ def safe_markdown(pieces: list[tuple[str | None, str]], tables: int) -> str:
     return "\n".join(out)
 
 
-# --- 8. Cards --------------------------------------------------------------------------------------------------------
+# --- 9. Cards --------------------------------------------------------------------------------------------------------
 
 MAX_BODY_BYTES = 20_000
 ENVELOPE_BYTES = 100  # the timestamp and the signature
+MAX_QUOTED_BYTES = 29_000  # an app's card travels as a string, in which each quote and backslash costs a byte more
 MAX_TABLES = 3
+MAX_ELEMENTS = 200
 
 # Key: (zh, en).
 WORDING = {
@@ -1402,10 +1632,13 @@ WORDING = {
     "full_answer": ("完整答复", "Full answer"),
     "no_text": ("（本轮没有文字答复）", "(No text in this turn.)"),
     "error": ("错误", "Error"),
+    "reply_hint": ("回复这条消息即可继续", "Reply to this message to go on"),
+    "pick_up": ("回到电脑前继续：{}", "To pick this up at the desk: {}"),
     "took": ("用时 {}", "Took {}"),
     "background": ("仍在后台运行：{}", "Still running in the background: {}"),
     "late": ("[迟到] ", "[Late] "),
     "late_note": ("这条通知未能及时送达，发生于 {}。", "This could not be delivered on time. It happened at {}."),
+    "damaged": ("Claude 有一条通知在发件箱里损坏了", "a notice from Claude was damaged in the outbox"),
     "bare": ("Claude：会话 {} 需要你。", "Claude: session {} needs you."),
     "subagent": ("来自子代理：{}", "From subagent: {}"),
     "arguments": ("参数", "Arguments"),
@@ -1456,6 +1689,7 @@ class Block(NamedTuple):
     language: str = ""
     folded: bool = False
     limit: int = MAX_BODY_BYTES  # characters
+    hides_code: bool = False  # whether what was masked might run
 
 
 class Notice(NamedTuple):
@@ -1471,6 +1705,9 @@ class Notice(NamedTuple):
     cut_note: str = ""  # shown if a block does not fit
     buttons: tuple[tuple[str, str, str], ...] = ()  # action, label, URL
     as_text: bool = False
+    controls: tuple[Json, ...] = ()  # card elements that answer in the chat
+    session: str = ""  # the one that a reply continues
+    key: str = ""  # the same on every retry, so that an app posts it once
 
     @property
     def title(self) -> str:
@@ -1497,13 +1734,13 @@ def block_element(block: Block, tables: int) -> Json:
     return {"tag": "div", "text": {**plain_text(shown), **small}}
 
 
-def button_row(buttons: tuple[tuple[str, str, str], ...]) -> Json:
-    columns = []
-    for action, label, url in buttons:
-        style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
-        behaviors = [{"type": "open_url", "default_url": url}]
-        button = {"tag": "button", "type": style, "text": plain_text(label), "behaviors": behaviors}
-        columns.append({"tag": "column", "width": "auto", "elements": [button]})
+def button(action: str, label: str, behavior: Json) -> Json:
+    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
+    return {"tag": "button", "type": style, "text": plain_text(label), "behaviors": [behavior]}
+
+
+def button_row(buttons: list[Json]) -> Json:
+    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
     return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
 
 
@@ -1518,8 +1755,9 @@ def card_message(notice: Notice) -> Json:
             elements.append({"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]})
         else:
             elements += [{"tag": "markdown", "content": f"**{block.label}**"}, element] if block.label else [element]
-    if notice.buttons:
-        elements.append(button_row(notice.buttons))
+    if links := [button(name, label, {"type": "open_url", "default_url": url}) for name, label, url in notice.buttons]:
+        elements.append(button_row(links))
+    elements += notice.controls
     if notice.footer:
         elements += [{"tag": "hr"}, block_element(Block("note", notice.footer), 0)]
     subtitle = {"subtitle": plain_text(notice.asked)} if notice.asked else {}
@@ -1540,7 +1778,8 @@ def text_message(notice: Notice) -> Json:
             parts.append("..." + block.text[len(block.text) - block.limit :])
         else:
             parts.append((f"{block.label}\n" if block.kind != "markdown" else "") + cut(block.text, block.limit))
-    parts += ["\n".join(f"{label}: {url}" for _, label, url in notice.buttons), notice.footer]
+    links = "\n".join(f"{label}: {url}" for _, label, url in notice.buttons)
+    parts += [say(notice.lang, "use_terminal") if notice.controls else links, notice.footer]
     text = "\n\n".join(part.strip("\n") for part in parts if part)
     return {"msg_type": "text", "content": {"text": without_mentions(text)}}
 
@@ -1562,6 +1801,20 @@ def limited(notice: Notice, thinking: int, others: int) -> Notice:
     return notice._replace(blocks=blocks)
 
 
+def fits(body: Json) -> bool:
+    raw = encode(body)
+    quoted = len(raw) + raw.count(b'"') + raw.count(b"\\")
+    return len(raw) <= MAX_BODY_BYTES - ENVELOPE_BYTES and quoted <= MAX_QUOTED_BYTES
+
+
+def shows_whole(notice: Notice) -> bool:
+    """Whether its card holds all of it."""
+    if any(len(block.text) > block.limit for block in notice.blocks):
+        return False
+    body = card_message(notice)
+    return fits(body) and encode(body).count(b'{"tag":') <= MAX_ELEMENTS
+
+
 def render(notice: Notice) -> Json:
     """The message body, within Feishu's size limit. Thinking gives way first, then the longest blocks."""
     if notice.as_text:
@@ -1570,7 +1823,7 @@ def render(notice: Notice) -> Json:
 
     def fitting(thinking: int, others: int) -> Json | None:
         body = build(limited(notice, thinking, others))
-        return body if len(encode(body)) <= MAX_BODY_BYTES - ENVELOPE_BYTES else None
+        return body if fits(body) else None
 
     def longest(attempt: Callable[[int], Json | None]) -> Json | None:
         best, low, high = None, 0, MAX_BODY_BYTES
@@ -1586,26 +1839,47 @@ def render(notice: Notice) -> Json:
     return longest(lambda length: fitting(0, length)) or bare_message(notice)
 
 
-# --- 9. Delivery -----------------------------------------------------------------------------------------------------
+# --- 10. Delivery ----------------------------------------------------------------------------------------------------
 
 LOG_FILE = HOME / "claude-notify.log"
 MAX_LOG_BYTES = 256_000
 OUTBOX = STATE / "outbox"
-OUTBOX_FORMAT = 1
+OUTBOX_FORMAT = 2  # format 1 is the same, but for fields that have defaults
+MAX_OUTBOX = 500
+MESSAGES = STATE / "messages"  # an app's cards, each with its session, and the replies that were taken
+MAX_MESSAGES = 2000
+CARD_SECONDS = 14 * DAY  # for which Feishu lets a card be clicked and changed
+LAST_CARD = "last-card"
 REQUEST_SECONDS = 10
 RETRY_SECONDS = 600
 
+RATE_LIMITS = (11232, 11233, 11247, 99991400, 230020, 230049)
+STALE_TOKEN = (99991661, 99991663, 99991665, 99991671)
+MESSAGE_GONE = (230011, 230110, 230031)
+WRONG_CREDENTIALS = (
+    "the app's id or secret is wrong, or the app is disabled. Check FEISHU_APP_ID and FEISHU_APP_SECRET (on Lark, "
+    "FEISHU_BASE_URL=https://open.larksuite.com), or make another with setup --app --new"
+)
 # Feishu's codes that no retry mends, and what does.
 REMEDIES = {
     19001: "the webhook URL is wrong, or the bot was deleted: run setup --webhook URL",
     19021: "the signature was refused: check FEISHU_WEBHOOK_SECRET and this computer's clock",
     19022: "this computer's address is not on the bot's IP allow-list",
     19024: 'the bot demands a keyword: add "Claude" to its keywords',
+    **dict.fromkeys((10003, 10014, 10015, 1000040344, 1000040345, 1000040351, *STALE_TOKEN), WRONG_CREDENTIALS),
+    **dict.fromkeys((99991672, 230027), "give the app the scope im:message:send_as_bot, and publish a version"),
+    **dict.fromkeys((230034, 99992351, 99992361), "FEISHU_OWNER_ID is no user of this app: remove it, run setup --app"),
+    99991401: "this computer's address is not on the app's IP allow-list",
+    99991403: "the tenant's monthly quota of API calls is spent: wait for next month, or use a webhook",
+    230006: "switch the app's bot capability on in the developer console, and publish a version",
+    230013: "the app is not available to you yet: publish it with you in its audience, or ask an admin to approve it",
+    230053: "you have blocked the bot: unblock it in its chat",
+    1000040350: "the app has too many connections: give each computer its own, with setup --app --new",
 }
 
 
 def log(message: str, hook: Hook | None = None) -> None:
-    subject = f"{hook.field('session_id')[:8]} {hook.kind}: " if hook else ""
+    subject = f"{hook.session[:8]} {hook.kind}: " if hook else ""
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {visible(clip(mask((subject + message)[:2000]), 500))}\n"
     with contextlib.suppress(OSError), open_private(LOG_FILE, "ab") as file:
         file.write(line.encode())
@@ -1618,54 +1892,115 @@ class Delivery(NamedTuple):
 
     outcome: str
     detail: str = ""
+    wait: float = 0  # seconds that Feishu asks for before a retry
+    message_id: str = ""
+    card: Notice | None = None  # as it was accepted, unless it went as text
 
 
-def signed(body: Json, secret: str) -> Json:
-    if not secret:
+def judge(response: Response, url: str) -> Delivery:
+    status, reply, headers = response
+    code, message = reply.get("code", reply.get("StatusCode")), string(reply.get("msg"))
+    reset = headers.get("x-ogw-ratelimit-reset", "")[:9]
+    wait = int(reset) if reset.isdecimal() else 0
+    if code == 0 and status == 200:
+        return Delivery("sent", message_id=string(mapping(reply.get("data")).get("message_id")))
+    if not isinstance(code, int):
+        passing = status < 300 or status >= 500 or status == 408
+        outcome = {429: "busy", 413: "refused", 400: "refused"}.get(status, "down" if passing else "broken")
+        return Delivery(outcome, f"HTTP {status} from {host_of(url)}, not a Feishu bot's reply", wait)
+    trace = f" (log id {headers['x-tt-logid'][:60]})" if "x-tt-logid" in headers else ""
+    detail = f"Feishu code {code}{trace}: {REMEDIES.get(code) or message[:200]}"
+    # Which parts of a card are searched for the keyword is not documented, so text may still pass.
+    if code in REMEDIES and code != 19024:
+        return Delivery("broken", detail)
+    if status == 429 or code in RATE_LIMITS or re.search("(?i)too many request|card action is lock", message):
+        return Delivery("busy", detail, wait)
+    if status >= 500 or "internal error" in message.lower():
+        return Delivery("down", detail)
+    return Delivery("withdrawn" if code in MESSAGE_GONE else "refused", detail)
+
+
+def signed(body: Json, destination: Destination | None) -> Json:
+    if not destination or destination.app_id or not destination.secret:
         return body
     import base64
     import hmac
 
     timestamp = str(int(time.time()))
-    signature = hmac.digest(f"{timestamp}\n{secret}".encode("utf-8", "replace"), b"", "sha256")
+    signature = hmac.digest(encode_text(f"{timestamp}\n{destination.secret}"), b"", "sha256")
     return {"timestamp": timestamp, "sign": base64.b64encode(signature).decode(), **body}
 
 
-def post_message(body: Json, destination: Destination) -> Delivery:
+def app_token(app: Destination, stale: str = "") -> str | Delivery:
+    """The app's access token, which all our processes share, or why there is none. Raises OSError."""
+    path = STATE / "tokens" / digest(app.url, app.app_id, app.secret)
+    cached = read_state(path)
+    token = string(cached.get("token"))
+    if token != stale and re.fullmatch("[!-~]+", token) and age(path) < number(cached.get("seconds")) - 60:
+        return token
+    credentials = {"app_id": app.app_id, "app_secret": app.secret}
+    response = fetch(f"{app.url}/open-apis/auth/v3/tenant_access_token/internal", credentials, REQUEST_SECONDS)
+    if not (token := string(response.body.get("tenant_access_token"))):
+        result = judge(response, app.url)
+        return result if result.outcome in ("busy", "down") else Delivery("broken", result.detail or "no token came")
+    write_state(path, {"token": token, "seconds": response.body.get("expire")})
+    return token
+
+
+def app_request(body: Json, app: Destination, uuid: str) -> tuple[str, str, Json]:
+    """The method, the path and the payload that carry a message."""
+    content = encode(body.get("card") or body["content"]).decode()
+    if app.replaces:
+        return "PATCH", f"/{quote(app.replaces, '')}", {"content": content}
+    payload = {"msg_type": body["msg_type"], "content": content, "uuid": uuid}
+    if app.reply_to:
+        return "POST", f"/{quote(app.reply_to, '')}/reply", payload
+    return "POST", "?receive_id_type=open_id", {"receive_id": app.owner, **payload}
+
+
+def post_as_app(body: Json, app: Destination, uuid: str, stale: str = "") -> Delivery:
+    if not isinstance(token := app_token(app, stale), str):
+        return token
+    method, path, payload = app_request(body, app, uuid)
+    headers = {"Authorization": f"Bearer {token}"}
+    response = fetch(f"{app.url}/open-apis/im/v1/messages{path}", payload, REQUEST_SECONDS, headers, method)
+    if response.body.get("code") in STALE_TOKEN and not stale:
+        return post_as_app(body, app, uuid, token)
+    return judge(response, app.url)
+
+
+def post_message(body: Json, destination: Destination, uuid: str) -> Delivery:
     try:
-        status, reply = post_json(destination.url, signed(body, destination.secret), REQUEST_SECONDS)
+        if destination.app_id:
+            return post_as_app(body, destination, uuid)
+        return judge(fetch(destination.url, signed(body, destination), REQUEST_SECONDS), destination.url)
     except OSError as error:
         return Delivery("down", str(error))
-    code, message = reply.get("code", reply.get("StatusCode")), string(reply.get("msg"))
-    if code == 0 and status == 200:
-        return Delivery("sent")
-    if not isinstance(code, int):
-        passing = status < 300 or status >= 500 or status == 408
-        outcome = {429: "busy", 413: "refused", 400: "refused"}.get(status, "down" if passing else "broken")
-        return Delivery(outcome, f"HTTP {status} from {host_of(destination.url)}, not a Feishu bot's reply")
-    detail = f"Feishu code {code}: {REMEDIES.get(code) or message[:200]}"
-    if status == 429 or code in (11232, 11233, 11247) or "too many request" in message.lower():
-        return Delivery("busy", detail)
-    if status >= 500 or "internal error" in message.lower():
-        return Delivery("down", detail)
-    # Which parts of a card are searched for the keyword is not documented, so text may still pass.
-    return Delivery("broken" if code in REMEDIES and code != 19024 else "refused", detail)
 
 
 def send(notice: Notice, destination: Destination) -> Delivery:
     """One attempt. What Feishu refuses is resent at once in a plainer form."""
-    result = first = post_message(render(notice), destination)
+
+    def post(form: str, shown: Notice | None) -> Delivery:
+        body = render(shown) if shown else bare_message(notice)
+        result = post_message(body, destination, f"{notice.key}-{form}")
+        return result._replace(card=shown if "card" in body else None)
+
+    result = first = post("whole", notice)
     if result.outcome == "refused" and re.search(r"11248|230028|sensitive", result.detail):
         blocks = [block._replace(text=without_addresses(block.text)) for block in notice.blocks]
         where, asked = without_addresses(notice.where), without_addresses(notice.asked)
-        notice = notice._replace(where=where, asked=asked, blocks=blocks)
-        result = post_message(render(notice), destination)
-    if result.outcome == "refused" and not notice.as_text:
-        result = post_message(render(notice._replace(as_text=True)), destination)
-    if result.outcome == "refused":
-        result = post_message(bare_message(notice), destination)
+        plainer = notice._replace(where=where, asked=asked, blocks=blocks)
+        # Buttons must not outlive a cut that the longer spelling causes.
+        notice = plainer._replace(as_text=True) if notice.controls and not shows_whole(plainer) else plainer
+        result = post("no-addresses", notice)
+    if result.outcome == "refused" and destination.replaces:  # only a card can replace a card
+        result = post("title", notice._replace(asked="", blocks=[]))
+    elif result.outcome == "refused":
+        result = result if notice.as_text else post("text", notice._replace(as_text=True))
+        result = post("bare", None) if result.outcome == "refused" else result
     if result.outcome == "sent" and first.outcome == "refused":
-        return Delivery("sent", f"in a plainer form, after {first.detail}")
+        return result._replace(detail=f"in a plainer form, after {first.detail}")
     return result._replace(outcome="broken") if result.outcome == "refused" else result
 
 
@@ -1674,13 +2009,10 @@ def note_health(destination: Destination, result: Delivery) -> None:
     name = f"broken-{digest(destination.url, destination.secret)}"
     if result.outcome == "sent":
         remove(MARKS / name)
-        with contextlib.suppress(OSError):
-            alert = parse_entry(Path(ALERT_FILE).read_bytes())
-            if alert.get("source") == destination.source:  # mended before it was told
-                remove(ALERT_FILE)
+        if read_state(Path(ALERT_FILE)).get("source") == destination.source:  # mended before it was told
+            remove(ALERT_FILE)
     elif mark(name):
-        with contextlib.suppress(OSError), open_private(Path(ALERT_FILE), "wb") as file:
-            file.write(encode({"source": destination.source, "text": mask(result.detail)}))
+        write_state(Path(ALERT_FILE), {"source": destination.source, "text": mask(result.detail)})
 
 
 def deliver(
@@ -1691,19 +2023,38 @@ def deliver(
     wanted: Callable[[], bool] = lambda: True,
 ) -> Delivery:
     """Send, backing off and retrying for up to `seconds`."""
-    deadline, pause = time.time() + seconds, 1.0
-    while (result := send(notice, destination)).outcome in retry_on and time.time() < deadline:
+    notice = notice._replace(key=notice.key or os.urandom(12).hex())
+    follows_up = destination.reply_to or destination.replaces
+    deadline, pause = Deadline(time.time() + seconds), 1.0
+    while (result := send(notice, destination)).outcome in retry_on and result.wait < deadline.left():
         if pause == 1:
             log(f"will retry: {result.detail}")
-        time.sleep(pause * (0.5 + os.urandom(1)[0] / 512))  # sessions that failed together retry apart
+        time.sleep(result.wait + pause * (0.5 + os.urandom(1)[0] / 512))  # sessions that failed together retry apart
         pause = min(pause * 2, 30)
         if not wanted():
             return Delivery("withdrawn", "answered in the meantime")
-        if muted_until():
+        if muted_until() and not follows_up:
             return result
-    if result.outcome in ("sent", "broken") or (result.outcome == "down" and "down" in retry_on):
+    if result.message_id and notice.session:
+        write_state(MESSAGES / digest(result.message_id), {"session": notice.session})
+        mark(LAST_CARD)
+    given_up = result.outcome == "down" and "down" in retry_on
+    if not follows_up and (result.outcome in ("sent", "broken") or given_up):
         note_health(destination, result)
     return result
+
+
+def notice_fields(notice: Notice) -> Json:
+    return {**notice._asdict(), "blocks": [block._asdict() for block in notice.blocks]}
+
+
+def notice_from(fields: Json) -> Notice:
+    return Notice(**{**fields, "blocks": [Block(**block) for block in fields["blocks"]]})
+
+
+def fingerprint(destination: Destination) -> str:
+    """Names a destination on disk, where a webhook's URL must not be."""
+    return digest(destination.url, destination.app_id) if destination.app_id else digest(destination.url)
 
 
 class Parcel:
@@ -1714,7 +2065,7 @@ class Parcel:
 
     @classmethod
     def new(cls) -> Parcel:
-        path = OUTBOX / f"{time.time_ns()}-{os.getpid()}.json"
+        path = OUTBOX / f"{time.time_ns()}-{os.urandom(4).hex()}.json"
         try:
             file = open_private(path, "xb")
             lock(file)
@@ -1723,15 +2074,26 @@ class Parcel:
         return cls(path, file)
 
     def write(self, notice: Notice, destination: Destination, fired: float) -> None:
-        fields = {**notice._asdict(), "blocks": [block._asdict() for block in notice.blocks]}
-        route = {"source": destination.source, "webhook": digest(destination.url)}  # never the URL itself
+        route = {"source": destination.source, "webhook": fingerprint(destination)}
+        route.update(reply_to=destination.reply_to, replaces=destination.replaces)
+        fields = notice_fields(notice._replace(key=notice.key or digest(self._path.name)))
         self._replace_content(encode({"format": OUTBOX_FORMAT, "fired": fired, **route, "notice": fields}))
 
     def _replace_content(self, content: bytes) -> None:
-        if self._file:
+        if self._file and not self._file.closed:
             with contextlib.suppress(OSError):  # unbuffered, so that a full disk cannot fail close() as well
                 os.lseek(self._file.fileno(), 0, os.SEEK_SET)
                 os.ftruncate(self._file.fileno(), os.write(self._file.fileno(), content))
+
+    def deliver(self, notice: Notice, destination: Destination, fired: float, **options: Any) -> Delivery:
+        """Send it, or leave it to a later process."""
+        notice = notice._replace(key=notice.key or digest(self._path.name))
+        self.write(notice, destination, fired)
+        if (result := deliver(notice, destination, **options)).outcome in ("sent", "withdrawn"):
+            self.discard()
+        elif self._file:
+            self._file.close()
+        return result
 
     def discard(self) -> None:
         self._replace_content(b"")  # another process may have opened it already
@@ -1740,38 +2102,60 @@ class Parcel:
         remove(self._path)
 
 
-def late_notice(record: Json) -> Notice:
-    notice = Notice(**{**record["notice"], "blocks": [Block(**block) for block in record["notice"]["blocks"]]})
-    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(record["fired"]))
+def marked_late(notice: Notice, fired: float) -> Notice:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(fired))
     blocks = [Block("note", say(notice.lang, "late_note", when)), *notice.blocks]
     return notice._replace(headline=say(notice.lang, "late") + notice.headline, blocks=blocks)
 
 
+def route_for(record: Json, destinations: list[Destination]) -> Destination | None:
+    """Its own destination or, for a new card, the one that has replaced that in the same place."""
+    reply_to, replaces = string(record.get("reply_to")), string(record.get("replaces"))
+    routes = [each for each in destinations if fingerprint(each) == record.get("webhook")]
+    if not (reply_to or replaces):
+        routes += [each for each in destinations if each.source == record.get("source")]
+    if not routes or record.get("format") not in (1, OUTBOX_FORMAT) or (muted_until() and not replaces):
+        return None
+    return routes[0]._replace(reply_to=reply_to, replaces=replaces)
+
+
+def send_from_outbox(record: Json, route: Destination) -> Delivery:
+    try:
+        notice = notice_from(record["notice"])
+        notice = notice if route.reply_to or route.replaces else marked_late(notice, record["fired"])
+        render(notice)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):  # damaged: it still stood for something
+        notice = Notice("zh", "grey", say("zh", "damaged"), say("en", "damaged"), "", [])
+    result = deliver(notice, route, retry_on=("busy",))
+    log(f"late card for {notice.where}: {result.outcome} {result.detail}")
+    return result
+
+
 def flush_outbox(destinations: list[Destination]) -> None:
-    """Send what others gave up on: each to its own webhook, or to the one that has replaced it in the same place."""
-    for path in sorted(OUTBOX.glob("*.json")):
-        with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+    """Send what others gave up on, and drop what is too old or too much."""
+    paths = sorted(OUTBOX.glob("*.json"))
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
             if not lock(file, wait=False):
                 continue
-            record = parse_entry(file.read())
-            if time.time() - record.get("fired", modified(path) or time.time()) > DAY:
+            record = parse_object(file.read())
+            waited = time.time() - (number(record.get("fired")) or modified(path) or time.time())
+            crowded = len(paths) > MAX_OUTBOX and path < paths[-MAX_OUTBOX]
+            if crowded or waited > (CARD_SECONDS if record.get("replaces") else DAY):
                 Parcel(path, file).discard()
-                log(f"dropped after a day in the outbox: {mapping(record.get('notice')).get('where', path.name)}")
-                continue
-            routes = [each for each in destinations if digest(each.url) == record.get("webhook")]
-            routes += [each for each in destinations if each.source == record.get("source")]
-            if not routes or record.get("format") != OUTBOX_FORMAT:
-                continue
-            result = deliver(late_notice(record), routes[0], retry_on=("busy",))
-            log(f"late card for {record['notice']['where']}: {result.outcome} {result.detail}")
-            if result.outcome == "sent":
-                Parcel(path, file).discard()
-            else:
-                destinations = [each for each in destinations if each != routes[0]]
+                why = "from a full outbox" if crowded else "after a day in the outbox"
+                log(f"dropped {why}: {mapping(record.get('notice')).get('where', path.name)}")
+            elif route := route_for(record, destinations):
+                outcome = send_from_outbox(record, route).outcome
+                if outcome in ("sent", "withdrawn"):
+                    Parcel(path, file).discard()
+                elif outcome != "broken" or not (route.reply_to or route.replaces):
+                    destinations = [each for each in destinations if fingerprint(each) != fingerprint(route)]
 
 
-# --- 10. Events ------------------------------------------------------------------------------------------------------
+# --- 11. Events ------------------------------------------------------------------------------------------------------
 
+CARD_EVENTS = ("Stop", "StopFailure", "PermissionRequest")
 WAITING_NOTIFICATIONS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog", "agent_needs_input")
 CATCH_UP_SECONDS = 0.2  # the transcript has been seen to lag a Stop by 105 ms
 DIALOG_GRACE_SECONDS = 6
@@ -1836,30 +2220,45 @@ def duration(seconds: float) -> str:
     return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
 
 
-def session_id(hook: Hook) -> str:
-    return re.sub(r"[^\w-]", "", hook.field("session_id"))[:64]
+def can_have_buttons() -> bool:
+    return sys.platform != "win32" and SERVER_SCRIPT.is_file()
+
+
+def can_chat(settings: Settings) -> bool:
+    return bool(settings.destination and settings.destination.app_id) and can_have_buttons()
+
+
+def resume_command(session: str, folder: str) -> str:
+    import shlex
+
+    return visible(mask(f"cd {shlex.quote(folder)} && claude --resume {session}", command=True))
 
 
 def session_label(hook: Hook) -> str:
     """Host, project and title: what tells sessions apart."""
-    title = session_title(hook.transcript) or session_id(hook)[:8]
+    title = session_title(hook.transcript) or hook.session[:8]
     names = [clip(mask(name), 60) for name in (host_name(), hook.settings.project.name, title) if name]
     return visible(" · ".join(names))
 
 
 def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[Block], took: str = "") -> Notice:
-    lang, session = hook.settings["NOTIFY_LANG"], session_id(hook)
-    footer = " · ".join(part for part in (took, session and f"claude --resume {session}") if part)
+    lang, session = hook.settings["NOTIFY_LANG"], hook.session
+    hint = say(lang, "reply_hint") if session and hook.kind.startswith("Stop") and can_chat(hook.settings) else ""
+    resume = session and f"claude --resume {session}"
+    if hook.from_chat:
+        resume = say(lang, "pick_up", resume_command(session, str(hook.settings.project)))
+    footer = " · ".join(filter(None, [took, hint, resume]))
     as_text = hook.settings["FEISHU_MESSAGE_FORMAT"] == "text" and hook.kind != "PermissionRequest"
     where, asked = session_label(hook), clip(asked, 100)
-    return Notice(lang, colour, say(lang, headline), where, asked, blocks, footer, as_text=as_text)
+    return Notice(lang, colour, say(lang, headline), where, asked, blocks, footer, as_text=as_text, session=session)
 
 
 def finished_turn(hook: Hook, *, wait: bool) -> Turn:
+    patience = Deadline(hook.fired + CATCH_UP_SECONDS)
     while True:
         turn = read_turn(hook.transcript, hook.field("prompt_id"), hook.field("last_assistant_message"), hook.fired)
         # The event holds only the last text block; the blocks and thinking before it are worth a moment.
-        if turn.caught_up or not wait or time.time() > hook.fired + CATCH_UP_SECONDS:
+        if turn.caught_up or not wait or not patience.left():
             return turn
         time.sleep(0.02)
 
@@ -1883,6 +2282,8 @@ def why_turn_is_due(hook: Hook, turn: Turn, asks: bool) -> tuple[bool, str]:
     threshold = hook.settings["STOP_NOTIFY_AFTER"]
     if asks:
         return True, "the final message needs input"
+    if hook.from_chat:
+        return True, "the turn was begun from Feishu"
     if any(task.get("type") in ("subagent", "workflow") for task in running_tasks(hook)):
         return False, "subagents are still running, so another Stop follows"
     if hook.settings.llm.mode == "compress_all":
@@ -1970,6 +2371,7 @@ def request_blocks(event: Json, lang: str) -> list[Block]:
             lines = [string(question.get("question")) + say(lang, "multiple") * bool(question.get("multiSelect"))]
             for option in mappings(question.get("options")):
                 lines.append("• " + ": ".join(filter(None, [string(option.get(k)) for k in ("label", "description")])))
+                lines += filter(None, [string(option.get("preview"))])
             blocks.append(Block("plain", "\n".join(lines)))
     elif tool.subject and string(arguments.get(tool.subject)):
         kind = "markdown" if name == "ExitPlanMode" else "code"
@@ -1992,9 +2394,8 @@ def subagent_line(hook: Hook) -> str:
     if not (agent := hook.field("agent_id")):
         return ""
     name = hook.field("agent_type") or agent
-    with contextlib.suppress(Problem):
-        meta = read_json_object(subagent_folder(hook.transcript) / f"agent-{agent}.meta.json")
-        name += f" ({meta['description']})" if meta.get("description") else ""
+    meta = read_state(subagent_folder(hook.transcript) / f"agent-{agent}.meta.json")
+    name += f" ({meta['description']})" if meta.get("description") else ""
     return say(hook.settings["NOTIFY_LANG"], "subagent", clip(mask(name), 200))
 
 
@@ -2017,9 +2418,11 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
     for block in request_blocks(hook.event, lang) + closing:
         # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
         text = block.text if block.kind == "markdown" else block.text[: 3 * MAX_BODY_BYTES]
-        shown = mask(text, command=block.kind != "markdown" and may_hold_commands(hook.event))
+        cautious = block.kind != "markdown" and may_hold_commands(hook.event)
+        shown = mask(text, command=cautious)
+        hides_code = block.kind == "code" and not cautious and shown != text and shown != mask(text, command=True)
         limit = MAX_BODY_BYTES if text == block.text else min(MAX_BODY_BYTES, len(shown) - 1)
-        blocks.append(block._replace(text=visible(shown), limit=limit))
+        blocks.append(block._replace(text=visible(shown), limit=limit, hides_code=hides_code))
         masked = masked or shown != text
     headline = request_headline(hook.event)
     tool_name = visible(clip(name, 100)) if headline == "permission" else ""
@@ -2033,7 +2436,7 @@ def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
 
 
 def plan_event(hook: Hook, *, wait: bool = False) -> Plan:
-    if muted_until():
+    if hook.muted:
         return Plan("muted")
     if hook.kind == "Stop":
         return plan_stop(hook, finished_turn(hook, wait=wait))
@@ -2072,8 +2475,8 @@ def hold(hook: Hook, watch: Watch) -> bool:
     """Wait while the user is at the desk. False if the card is no longer wanted."""
     desk = Desk(hook)
     # A subagent's dialog has only just appeared: whoever is there gets a moment to answer it.
-    grace = DIALOG_GRACE_SECONDS if is_interactive() and hook.field("agent_id") else 0
-    while desk.holds_card() or time.time() < hook.fired + grace:
+    grace = Deadline(hook.fired + DIALOG_GRACE_SECONDS if is_interactive() and hook.field("agent_id") else 0)
+    while desk.holds_card() or grace.left():
         time.sleep(POLL_SECONDS)
         if watch.answered() or muted_until():
             return False
@@ -2083,75 +2486,81 @@ def hold(hook: Hook, watch: Watch) -> bool:
 def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, watch: Watch) -> Delivery:
     parcel = Parcel.new()
     parcel.write(notice, destination, hook.fired)  # before the hold, so that a reboot loses nothing
-    result = Delivery("withdrawn", "answered or muted while the card was held")
-    if hold(hook, watch):
-        if plan.compress:
-            notice = compressed(notice, hook)
-            parcel.write(notice, destination, hook.fired)
-        ends_with_dialog = isinstance(watch, DialogWatch) and is_interactive()
-        result = deliver(notice, destination, wanted=lambda: not (ends_with_dialog and watch.answered()))
-    if result.outcome in ("sent", "withdrawn"):
+    if hook.from_chat:
+        mark(session_mark(hook.session, hook.kind))  # so that the server does not report the run as well
+    if not hold(hook, watch):
         parcel.discard()
-    return result
+        return Delivery("withdrawn", "answered or muted while the card was held")
+    if plan.compress:
+        notice = compressed(notice, hook)
+    if destination.app_id:
+        mark(LAST_CARD)
+        mark(session_mark(hook.session, "carded"))
+    ends_with_dialog = isinstance(watch, DialogWatch) and is_interactive()
+    return parcel.deliver(notice, destination, hook.fired, wanted=lambda: not (ends_with_dialog and watch.answered()))
 
 
-def work(hook: Hook) -> None:
+def run_server_program(stdin: bytes, *arguments: str) -> int:
+    """Run callback_server.py in this very process, which may be the one that Claude Code waits for and signals."""
+    from importlib.machinery import SourceFileLoader
+
+    sys.modules["claude_notify"] = sys.modules[__name__]
+    program = SourceFileLoader("claude-notify", str(SERVER_SCRIPT)).get_code("claude-notify")
+    assert program
+    sys.argv, sys.stdin = [str(SERVER_SCRIPT), *arguments], io.TextIOWrapper(io.BytesIO(stdin))
+    try:
+        exec(program, {"__name__": "__main__", "__file__": str(SERVER_SCRIPT)})
+    except SystemExit as stop:
+        return int(bool(stop.code))
+    return 0
+
+
+def work(raw_event: bytes, fired: float) -> None:
     """All that an event calls for, away from Claude Code."""
+    hook = parse_event(raw_event, fired)
     if hook.kind == "StopFailure":
         import signal
 
         # Its hook ignores SIGTERM, and we inherit that. Only the one from Claude Code's exit should be ignored.
-        signal.signal(signal.SIGTERM, lambda *_: time.time() > hook.fired + 2 and sys.exit())
+        signal.signal(signal.SIGTERM, lambda *_: time.time() > fired + 2 and sys.exit())
     left = hook.kind == "SessionEnd" and hook.field("reason") in ("prompt_input_exit", "clear")
     if left or (hook.kind == "UserPromptSubmit" and not hook.field("prompt").startswith("<task-notification>")):
-        mark(session_mark(hook, "moved-on"))
+        mark(session_mark(hook.session, "moved-on"))
+    reachable = hook.settings.destinations
     if not (destination := hook.settings.destination):
-        log("; ".join(["no card: no Feishu webhook is set up (run setup)", *hook.settings.problems[:1]]), hook)
-        return
-    watch = watch_for(hook)
-    plan = plan_event(hook, wait=is_interactive())
-    if not plan.notice:
-        log(f"no card: {plan.reason}", hook)
-    elif not mark(f"seen-{plan.identity}", plan.same_within):
-        log("no card: it already has one", hook)
+        log("; ".join(["no card: Feishu is not set up (run setup)", *hook.settings.problems[:1]]), hook)
+        reachable = []
     else:
-        result = carry_out(hook, plan, plan.notice, destination, watch)
-        kept = result.outcome not in ("sent", "withdrawn")
-        log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
-        if kept:
-            return
-    if not muted_until():
-        flush_outbox(hook.settings.destinations)
-    forget_old_marks()
-
-
-def can_have_buttons() -> bool:
-    return sys.platform != "win32" and SERVER_SCRIPT.is_file()
+        watch = watch_for(hook)
+        plan = plan_event(hook, wait=is_interactive())
+        if not plan.notice:
+            log(f"no card: {plan.reason}", hook)
+        elif not mark(f"seen-{plan.identity}", plan.same_within):
+            log("no card: it already has one", hook)
+        else:
+            result = carry_out(hook, plan, plan.notice, destination, watch)
+            kept = result.outcome not in ("sent", "withdrawn")
+            log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
+            reachable = [] if kept else reachable
+    session_spoke = hook.kind in CARD_EVENTS or hook.field("notification_type") in WAITING_NOTIFICATIONS
+    if session_spoke and can_chat(hook.settings) and age(MARKS / LAST_CARD) < DAY:
+        run_server_program(raw_event, "--listen", repr(fired))
+    flush_outbox(reachable)
+    prune(MARKS, DAY, MAX_MARKS)
+    prune(MESSAGES, CARD_SECONDS, MAX_MESSAGES)
 
 
 def seconds_to_wait(hook: Hook) -> float:
     """How long a PermissionRequest hook may wait for an answer from Feishu."""
-    if not can_have_buttons() or muted_until():
+    if not can_have_buttons() or hook.muted:
         return 0
     seconds: float = min(hook.settings["PERMISSION_REQUEST_TIMEOUT"], DAY)
     if is_headless():
-        return min(seconds, float(hook.settings["PERMISSION_HEADLESS_WAIT"]))
+        return seconds if hook.from_chat else min(seconds, float(hook.settings["PERMISSION_HEADLESS_WAIT"]))
     if hook.field("agent_id"):  # its dialog stays hidden while we wait
         desk = Desk(hook)
         return 0 if desk.holds_card() else seconds if desk.terminal else min(seconds, 120)
     return seconds
-
-
-def continue_as_server_program(raw_event: bytes, *arguments: str) -> None:
-    """Run callback_server.py in this very process: it is the one that Claude Code waits for and signals."""
-    from importlib.machinery import SourceFileLoader
-
-    sys.modules["claude_notify"] = sys.modules[__name__]
-    sys.argv = [str(SERVER_SCRIPT), *arguments]
-    sys.stdin = io.TextIOWrapper(io.BytesIO(raw_event))
-    program = SourceFileLoader("claude-notify", str(SERVER_SCRIPT)).get_code("claude-notify")
-    assert program
-    exec(program, {"__name__": "__main__", "__file__": str(SERVER_SCRIPT)})
 
 
 def print_json(value: Json) -> None:
@@ -2160,10 +2569,10 @@ def print_json(value: Json) -> None:
 
 
 def tell_alert() -> None:
+    text = read_state(Path(ALERT_FILE)).get("text")
     with contextlib.suppress(OSError):
-        alert = parse_entry(Path(ALERT_FILE).read_bytes())
         os.unlink(ALERT_FILE)  # of several sessions, only one gets past this
-        if text := alert.get("text"):
+        if text:
             print_json({"systemMessage": f"claude-notify cannot send cards. {text}. To check: python3 {SCRIPT} doctor"})
 
 
@@ -2172,7 +2581,7 @@ def run_hook(raw_event: bytes) -> None:
     hook = parse_event(raw_event, time.time())
     if hook.kind == "PermissionRequest" and hook.settings.destination and (seconds := seconds_to_wait(hook)):
         try:
-            continue_as_server_program(raw_event, "--wait", repr(hook.fired), repr(seconds))
+            run_server_program(raw_event, "--wait", repr(hook.fired), repr(seconds))
         except Exception as error:
             log(f"no buttons: {error if isinstance(error, Problem) else repr(error)}", hook)
     elif hook.kind == "Stop" and not is_headless():  # nothing else shows a systemMessage
@@ -2181,8 +2590,7 @@ def run_hook(raw_event: bytes) -> None:
 
 
 def print_message(notice: Notice, settings: Settings) -> None:
-    secret = settings.destination.secret if settings.destination else ""
-    sys.stdout.buffer.write(encode(signed(render(notice), secret)) + b"\n")
+    sys.stdout.buffer.write(encode(signed(render(notice), settings.destination)) + b"\n")
 
 
 def dry_run(raw_event: bytes) -> None:
@@ -2191,12 +2599,12 @@ def dry_run(raw_event: bytes) -> None:
     remarks = ["a real run would ask the LLM to compress it"] * plan.compress + hook.settings.problems
     print(f"{'card' if plan.notice else 'no card'}: {plan.reason}", *remarks, sep="\n", file=sys.stderr)
     if hook.kind == "PermissionRequest" and seconds_to_wait(hook):
-        continue_as_server_program(raw_event, "--dry-run")
+        run_server_program(raw_event, "--dry-run")
     elif plan.notice:
         print_message(plan.notice, hook.settings)
 
 
-# --- 11. Set-up ------------------------------------------------------------------------------------------------------
+# --- 12. Set-up ------------------------------------------------------------------------------------------------------
 
 CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
 # Event: what to register besides the command. Claude Code ends a hook after 600 s unless told otherwise.
@@ -2315,11 +2723,11 @@ def checked_webhook(url: str) -> str:
         raise Problem(f"That is not a webhook: {error}.") from None
 
 
-def install(webhook: str | None, secret: str | None) -> int:
+def install(**connection: Any) -> int:
     import py_compile
 
-    if webhook is not None:
-        checked_webhook(webhook)
+    if connection["webhook"] is not None:
+        checked_webhook(connection["webhook"])
     hooks = {event: {"type": "command", "command": hook_command(event), **extra} for event, extra in EVENTS.items()}
     changed = register(hooks)
     for script in (SCRIPT, str(SERVER_SCRIPT)):
@@ -2329,10 +2737,10 @@ def install(webhook: str | None, secret: str | None) -> int:
     if changed:
         print("Restart any open Claude Code session to use them.")
     connected = Settings(HOME).destination
-    if webhook or secret or (not connected and os.isatty(0)):
-        return setup(webhook, secret)
+    if any(connection.values()) or (not connected and os.isatty(0)):
+        return setup(**connection)
     if not connected:
-        print(f"Next, connect Feishu: {our_command('setup', '--webhook', 'URL')}")
+        print(f"Next, connect Feishu: {our_command('setup', '--app')} (or --webhook URL)")
     return 0
 
 
@@ -2355,39 +2763,69 @@ def shell_quoted(value: str) -> str:
     return value if re.fullmatch(r"[\w:/.+=-]*", value) else '"' + re.sub(r'(["\\$])', r"\\\1", value) + '"'
 
 
-def send_test_card(settings: Settings, destination: Destination) -> Delivery:
+def welcome_notice(settings: Settings) -> Notice:
     lang = settings["NOTIFY_LANG"]
     after = 0 if settings.llm.mode == "compress_all" else settings["STOP_NOTIFY_AFTER"]
     turns = {0: "when_always", float("inf"): "when_never"}.get(after, "when_long")
     lines = [say(lang, "when"), say(lang, turns, after)]
     lines += [say(lang, "when_held", settings["NOTIFY_DELAY"])] * bool(settings["NOTIFY_DELAY"])
-    notice = Notice(lang, "green", say(lang, "connected"), host_name(), "", [Block("plain", "\n".join(lines))])
-    return deliver(notice, destination, 5, retry_on=("busy",))
+    return Notice(lang, "green", say(lang, "connected"), host_name(), "", [Block("plain", "\n".join(lines))])
 
 
-def setup(webhook: str | None, secret: str | None) -> int:
-    if webhook is None and secret is None:
-        if not os.isatty(0):
-            raise Problem(f"Give the bot's webhook: {our_command('setup', '--webhook', 'URL')}")
-        import getpass
+def deliver_now(notice: Notice, destination: Destination) -> None:
+    """For someone who is watching."""
+    if (result := deliver(notice, destination, 5, retry_on=("busy",))).outcome != "sent":
+        raise Problem(f"The card was not delivered through {destination}. {result.detail}")
 
-        print("In a Feishu group, open Settings > Bots > Add Bot > Custom Bot, and copy its webhook URL.")
-        if not (webhook := input("Webhook URL (Enter to skip): ").strip()):
-            print(f"Skipped. Later: {our_command('setup')}")
-            return 0
-        secret = getpass.getpass("Signing secret (Enter if the bot has none): ") or None
+
+def setup_webhook(webhook: str | None, secret: str | None) -> None:
     path = HOME / ".env"
     variables = {} if webhook is None else {"FEISHU_WEBHOOK_URL": checked_webhook(webhook)}
     save_variables(path, variables if secret is None else {**variables, "FEISHU_WEBHOOK_SECRET": secret.strip()})
     print(f"Saved in {path}.")
     settings = Settings(HOME)
-    if not (saved := next((each for each in settings.destinations if each.source == str(path)), None)):
+    if not (saved := [each for each in settings.destinations if each.source == str(path) and not each.app_id]):
         raise Problem(f"It holds no webhook yet: {our_command('setup', '--webhook', 'URL')}")
-    if settings.destination and settings.destination.url != saved.url:
-        print(f"Note: the webhook in {settings.destination.source} comes before it.")
-    if (result := send_test_card(settings, saved)).outcome != "sent":
-        raise Problem(f"The test card was not delivered. {result.detail}")
+    if settings.destination and settings.destination.url != saved[0].url:
+        print(f"Note: {settings.destination} comes before it. Remove that to use this webhook.")
+    deliver_now(welcome_notice(settings), saved[0])
     print("Sent a test card. It says when cards will come.")
+
+
+def ask_connection() -> Json:
+    import getpass
+
+    print("An app lets you approve and reply in the chat. A group's webhook sends cards whose buttons open a web page.")
+    answer = input("Press Enter to create an app, or paste an App ID or a webhook URL (or type skip): ").strip()
+    if answer.startswith("cli_") or not answer:
+        return {"app": True, "app_id": answer}
+    if answer.lower() == "skip":
+        return {}
+    return {"webhook": checked_webhook(answer), "secret": getpass.getpass("Signing secret (Enter if none): ") or None}
+
+
+def setup(webhook: str | None = None, secret: str | None = None, **app: Any) -> int:
+    if not any(app.values()) and (webhook is not None or secret is not None):
+        setup_webhook(webhook, secret)
+    elif any(app.values()):
+        if webhook is not None:
+            raise Problem("Choose one: --app or --webhook.")
+        if not can_have_buttons():
+            raise Problem(
+                "setup --app needs callback_server.py beside this script, on Linux, macOS or WSL. For cards alone, "
+                f"put FEISHU_APP_ID, FEISHU_APP_SECRET and FEISHU_OWNER_ID in {HOME / '.env'}"
+            )
+        if app.get("app_id") and not secret and os.isatty(0):
+            import getpass
+
+            secret = getpass.getpass("App Secret: ")
+        return run_server_program(encode({**app, "secret": secret}), "--setup")
+    elif not os.isatty(0):
+        raise Problem(f"Say what to connect: {our_command('setup', '--app')}, or --webhook URL")
+    elif connection := ask_connection():
+        return setup(**connection)
+    else:
+        print(f"Skipped. Later: {our_command('setup')}")
     return 0
 
 
@@ -2423,11 +2861,10 @@ def demo() -> int:
         card = render(notice._replace(as_text=False))["card"]
         lines = [line for element in card["body"]["elements"] for line in card_lines(element)]
         print(f"┌ {notice.title}", *(f"│ {line}" for line in [notice.asked, "", *lines[:-1]]), "└", sep="\n")
-        print(f"To get this card in Feishu: {our_command('setup', '--webhook', 'URL')}")
-    elif (result := deliver(notice, settings.destination, 5, retry_on=("busy",))).outcome == "sent":
-        print("Sent the sample card to Feishu.")
+        print(f"To get this card in Feishu: {our_command('setup')}")
     else:
-        raise Problem(f"The sample card was not delivered. {result.detail}")
+        deliver_now(notice._replace(session=""), settings.destination)
+        print("Sent the sample card to Feishu.")
     return 0
 
 
@@ -2436,7 +2873,10 @@ def check_hooks() -> str:
 
     settings = read_json_object(CLAUDE_SETTINGS)
     if missing := [event for event in EVENTS if not our_hooks(settings, event)]:
-        raise Problem(f"not registered for {', '.join(missing)}. Run: {our_command('install')}")
+        raise Problem(
+            f"not registered for {', '.join(missing)}. If they once were, something has rewritten {CLAUDE_SETTINGS}, "
+            f"as provider switchers do: add them to its template too. Run: {our_command('install')}"
+        )
     if settings.get("disableAllHooks"):
         raise Problem(f"disableAllHooks is set in {CLAUDE_SETTINGS}: remove it")
     commands = {string(entry.get("command")) for event in EVENTS for entry in our_hooks(settings, event)}
@@ -2461,10 +2901,9 @@ def check_state() -> str:
 
 def check_feishu(settings: Settings) -> str:
     if not settings.destination:
-        raise Problem(f"no webhook is set up. Run: {our_command('setup', '--webhook', 'URL')}")
-    if (result := send_test_card(settings, settings.destination)).outcome != "sent":
-        raise Problem(f"{result.detail} (webhook from {settings.destination.source})")
-    return f"sent a test card to the webhook from {settings.destination.source}"
+        raise Problem(f"neither an app nor a webhook is set up. Run: {our_command('setup')}")
+    deliver_now(welcome_notice(settings), settings.destination)
+    return f"sent a test card through {settings.destination}"
 
 
 def check_llm(llm: Llm) -> str:
@@ -2511,13 +2950,18 @@ def doctor() -> int:
     return int(broken)
 
 
+def start_mute(length: str) -> str:
+    """Returns how long it lasts. Raises ValueError for a length without its unit."""
+    seconds = parse_seconds(length if length[-1:].isalpha() else "")
+    write_atomically(MUTE_FILE, repr(time.time() + seconds).encode(), 0o600)
+    return duration(seconds)
+
+
 def mute(length: str) -> int:
     try:
-        seconds = parse_seconds(length if length[-1:].isalpha() else "")
+        print(f"Muted for {start_mute(length)}. To end that: {our_command('unmute')}")
     except ValueError:
         raise Problem(f"Cannot mute for {length!r}: give a time with its unit, such as 30m, 2h or 1d.") from None
-    write_atomically(MUTE_FILE, repr(time.time() + seconds).encode(), 0o600)
-    print(f"Muted for {duration(seconds)}. To end that: {our_command('unmute')}")
     return 0
 
 
@@ -2527,7 +2971,7 @@ def unmute() -> int:
     return 0
 
 
-# --- 12. Main --------------------------------------------------------------------------------------------------------
+# --- 13. Main --------------------------------------------------------------------------------------------------------
 
 
 def run_command(arguments: list[str]) -> int:
@@ -2543,7 +2987,7 @@ def run_command(arguments: list[str]) -> int:
     table: list[tuple[Callable[..., int], str]] = [
         (install, "register the hooks in Claude Code's settings.json"),
         (uninstall, "remove those hooks"),
-        (setup, "save a Feishu webhook and send a test card"),
+        (setup, "connect a Feishu app or webhook, and send a test card"),
         (demo, "send a sample card, or show it here if Feishu is not set up"),
         (doctor, "check each link of the chain (sends a test card) and show the last decisions"),
         (mute, "send nothing for a while"),
@@ -2553,10 +2997,14 @@ def run_command(arguments: list[str]) -> int:
         command = commands.add_parser(function.__name__, help=summary, description=summary)
         command.set_defaults(run=function)
         if function in (install, setup):
-            command.add_argument("--webhook", metavar="URL", help="the webhook of a Feishu custom bot")
-            command.add_argument("--secret", help="the bot's signing secret, if it has one")
+            command.add_argument("--app", action="store_true", help="create an app from one link, or test yours")
+            command.add_argument("--new", action="store_true", help="create another app though one is set up")
+            command.add_argument("--app-id", metavar="ID", help="use an app that you made yourself")
+            command.add_argument("--owner", metavar="OPEN_ID", help="your open_id in that app, if you know it")
+            command.add_argument("--webhook", metavar="URL", help="the webhook of a group's custom bot")
+            command.add_argument("--secret", help="that app's secret, or that bot's signing secret")
         elif function is mute:
-            command.add_argument("length", nargs="?", default="2h", help="such as 30m, 2h or 1d (default: 2h)")
+            command.add_argument("length", nargs="?", default=DEFAULT_MUTE, help="such as 30m, 2h (the default) or 1d")
     try:
         options = vars(parser.parse_args(arguments))
         if options["dry_run"] and "run" in options:
@@ -2581,12 +3029,13 @@ def run_quietly(job: Callable[[], None]) -> int:
     return 0
 
 
-def main(arguments: list[str]) -> int:
-    if RUN_AS_HOOK:
-        run_quietly(lambda: run_hook(KEPT_EVENT))
+def main() -> int:
+    arguments = sys.argv[1:]
+    if is_hook_call():
+        run_quietly(lambda: run_hook(hand_off_or_keep() if KEPT_EVENT is None else KEPT_EVENT))
         os._exit(0)  # Claude Code is waiting, and an orderly shutdown takes milliseconds
     if arguments[:1] == ["--worker"]:
-        return run_quietly(lambda: work(parse_event(read_stdin(), float(arguments[1]))))
+        return run_quietly(lambda: work(read_stdin(), float(arguments[1])))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that cannot show Chinese still gets the rest
     try:
@@ -2599,4 +3048,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

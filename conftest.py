@@ -15,11 +15,12 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.clear()
 os.environ.update(_kept, HOME=_home, LANG="C.UTF-8")
 
-pytest.register_assert_rewrite("sandbox", "fake_feishu", "browser")
+pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "browser")
 
 import isolation  # noqa: E402
+from fake_app import FeishuApp  # noqa: E402
 from fake_feishu import Feishu  # noqa: E402
-from sandbox import Desk, Sandbox  # noqa: E402
+from sandbox import REPOSITORY, Desk, Sandbox  # noqa: E402
 
 
 @pytest.fixture
@@ -50,6 +51,21 @@ def box(bare_box, feishu):
     """Installed, and connected to the stand-in Feishu."""
     bare_box.install()
     bare_box.configure(FEISHU_WEBHOOK_URL=feishu.url)
+    return bare_box
+
+
+@pytest.fixture
+def app():
+    with FeishuApp() as server:
+        yield server
+
+
+@pytest.fixture
+def chat_box(app, bare_box):
+    """Installed, connected to the stand-in app, and with a stand-in for `claude`."""
+    bare_box.install()
+    bare_box.configure(**app.settings, NOTIFY_LANG="en")
+    (bare_box.root / "bin" / "claude").symlink_to(REPOSITORY / "tests" / "fake_claude.py")
     return bare_box
 
 

@@ -7,8 +7,10 @@ target=${CLAUDE_CONFIG_DIR:-$HOME/.claude}/claude-notify
 
 case ${1-} in
 -h | --help)
-    echo "usage: ./install.sh [--webhook URL [--secret SECRET]]   install or upgrade"
-    echo "       ./install.sh --uninstall                         remove the hooks and the program"
+    echo "usage: ./install.sh                                  install or upgrade"
+    echo "       ./install.sh --app                            and create a Feishu app from one link"
+    echo "       ./install.sh --webhook URL [--secret SECRET]  or use a group's custom bot"
+    echo "       ./install.sh --uninstall                      remove the hooks and the program"
     exit
     ;;
 esac

@@ -26,7 +26,7 @@ def project(home, tmp_path):
 def accepted():
     """Renders a notice, and fails if Feishu would refuse it."""
     with Feishu() as feishu:
-        yield lambda notice: feishu.judge(cn.encode(cn.signed(cn.render(notice), "a secret")))
+        yield lambda notice: feishu.judge(cn.encode(cn.signed(cn.render(notice), cn.Destination("", "a secret"))))
 
 
 @pytest.fixture
@@ -420,7 +420,7 @@ def test_llm_endpoints(base, protocol, path, anthropic):
 
 def test_a_provider_that_refuses_the_thinking_switch_is_asked_without(monkeypatch):
     bodies, replies = [], [(400, {"error": {"code": "1210"}}), (200, {"choices": [{"message": {"content": "ok"}}]})]
-    monkeypatch.setattr(cn, "post_json", lambda url, body, *rest: bodies.append(body) or replies.pop(0))
+    monkeypatch.setattr(cn, "fetch", lambda url, body, *rest: bodies.append(body) or cn.Response(*replies.pop(0)))
     assert cn.compress(cn.Llm(url="https://api.openai.com/v1", model="m"), "long") == "ok"
     assert [sorted(body.keys() - {"model", "messages"}) for body in bodies] == [
         ["max_completion_tokens", "reasoning_effort"],
@@ -687,7 +687,8 @@ def test_the_body_fits_whatever_the_limits(card, monkeypatch, filler, form):
     monkeypatch.setenv("STOP_MESSAGE_MAX_LENGTH", "999999")
     monkeypatch.setenv("FEISHU_MESSAGE_FORMAT", form)
     message = card(thinking(filler * 30_000), filler * 30_000 + "\n\nShip it?")
-    assert 18_000 < len(cn.encode(message)) <= 20_000
+    assert (14_000 if filler == '"' else 18_000) < len(cn.encode(message)) <= 20_000
+    assert len(cn.encode(cn.encode(message).decode())) < 29_500  # as an app sends it
     assert "Ship it?" in message.text
 
 
@@ -750,12 +751,14 @@ def test_a_request_that_does_not_fit_says_so(request_card, content):
 
 def test_the_signature_matches_feishus_example(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1599360473.5)
-    assert cn.signed({}, "demo") == {"timestamp": "1599360473", "sign": "l1N0gAcBjdwBvGm1xMjOF0XSyaLRpR7tuO5dHfhAYc8="}
+    body = cn.signed({}, cn.Destination("", "demo"))
+    assert body == {"timestamp": "1599360473", "sign": "l1N0gAcBjdwBvGm1xMjOF0XSyaLRpR7tuO5dHfhAYc8="}
 
 
 def test_retries_back_off_and_end_after_ten_minutes(home, feishu, monkeypatch):
     pauses, feishu.down = [], True
-    monkeypatch.setattr(cn, "time", type("Clock", (), {"time": lambda: sum(pauses), "sleep": pauses.append}))
+    clock = {"time": lambda: sum(pauses), "monotonic": lambda: sum(pauses), "sleep": pauses.append}
+    monkeypatch.setattr(cn, "time", type("Clock", (), clock))
     monkeypatch.setattr(cn, "log", lambda message: None)
     assert cn.deliver(cn.Notice("en", "red", "Claude", "", "", []), cn.Destination(feishu.url)).outcome == "down"
     assert 600 <= sum(pauses) <= 630

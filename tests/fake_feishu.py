@@ -23,7 +23,14 @@ PROPERTIES = {
     "collapsible_panel": ("header", f"elements expanded background_color border {LAYOUT}"),
     "column_set": ("columns", "flex_mode horizontal_spacing horizontal_align background_style action"),
     "column": ("", f"elements width weight background_style action {LAYOUT}"),
-    "button": ("behaviors", "text type size width icon disabled disabled_tips hover_tips confirm"),
+    "button": (
+        "behaviors",
+        "text type size width icon disabled disabled_tips hover_tips confirm name form_action_type",
+    ),
+    "form": ("name elements", LAYOUT),
+    "input": ("", "name required placeholder default_value label input_type rows max_length width disabled"),
+    "select_static": ("options", "name required placeholder initial_option initial_index type width disabled"),
+    "multi_select_static": ("options", "name required placeholder selected_values type width disabled"),
 }
 PANEL_HEADER = "title background_color vertical_align padding width icon icon_position icon_expanded_angle"
 COLOURS = "blue wathet turquoise green yellow orange red carmine violet purple indigo grey default"
@@ -78,7 +85,29 @@ def check_markdown(markdown):
     return len(re.findall(r"^(?=.*\|)[ >|:]*-[ |:-]*$", prose, re.M))
 
 
-def check_card(card):
+def controls(value):
+    return [
+        node for node in tagged(value) if node["tag"] in ("button", "input", "select_static", "multi_select_static")
+    ]
+
+
+def check_forms(card):
+    forms = tagged(card, "form")
+    require(all(form in card["body"]["elements"] for form in forms), 200621, "a form must sit directly in the body")
+    names = [node.get("name") for node in forms + controls(forms)]
+    require(all(names) and len(set(names)) == len(names), 200530, "names in a form must be given, and differ")
+    for form in forms:
+        kinds = [button.get("form_action_type") for button in tagged(form, "button")]
+        require("submit" in kinds and None not in kinds, 200621, "a form needs a submit button")
+    for control in controls(card):
+        in_form = control["tag"] == "multi_select_static" or "form_action_type" in control
+        require(not in_form or control in controls(forms), 200621, "only inside a form")
+        require(len(control.get("placeholder", {}).get("content", "")) <= 100, 200621, "placeholder")
+        values = [option["value"] for option in control.get("options", [])]
+        require(len(set(values)) == len(values) and all(isinstance(v, str) for v in values), 200621, "options")
+
+
+def check_card(card, callbacks=False):
     require(isinstance(card, dict) and card.get("schema") == "2.0", 200621, "not a 2.0 card")
     only(card, "schema config card_link header body")
     only(card.get("config", {}), "update_multi summary width_mode enable_forward")
@@ -97,8 +126,11 @@ def check_card(card):
     for button in tagged(card, "button"):
         require(button["type"] in BUTTON_TYPES.split() and len(button["text"]["content"]) <= 100, 200621, "button")
         for behavior in button["behaviors"]:
-            require(behavior["type"] == "open_url", 200621, "a custom bot receives no callbacks")
-            require(re.match(r"https?://\S+$", behavior["default_url"]), 230001, "invalid href")
+            if behavior["type"] == "callback":
+                require(callbacks and isinstance(behavior["value"], dict), 200621, "no callbacks for a custom bot")
+            else:
+                require(re.match(r"https?://\S+$", behavior["default_url"]), 230001, "invalid href")
+    check_forms(card)
     tables = sum(check_markdown(node["content"]) for node in tagged(card, "markdown"))
     require(tables <= 3, 11310, "card table number over limit")
 
@@ -124,7 +156,7 @@ class Message(dict):
 
     @property
     def buttons(self):
-        return {node["text"]["content"]: node["behaviors"][0]["default_url"] for node in tagged(self, "button")}
+        return {node["text"]["content"]: node["behaviors"][0].get("default_url") for node in tagged(self, "button")}
 
     def link(self, action):
         (url,) = [url for url in self.buttons.values() if f"/{action}?id=" in url]
@@ -132,8 +164,8 @@ class Message(dict):
 
 
 class Feishu(StandIn):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, tls=None):
+        super().__init__(tls)
         self.url = f"{self.origin}/open-apis/bot/v2/hook/{TOKEN}"
         self.secret = ""
         self.keyword = "Claude"
@@ -142,9 +174,11 @@ class Feishu(StandIn):
         self.down = False
         self.script = []  # (status, body) to answer with before judging anything
         self.messages, self.refusals, self.attempts, self.arrivals = [], [], [], []
+        self.latency = 0  # seconds before a request is looked at
         self._lock = threading.Lock()
 
     def respond(self, handler, raw):
+        time.sleep(self.latency)
         with self._lock:
             self.attempts.append(raw)
             if self.down or self.script:

@@ -2,14 +2,25 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 
 import isolation
 from stand_in import StandIn, until
-from transcripts import text
+from transcripts import text, tool
 
 DUMMY_KEY = "dummy-key-for-the-scripted-model"
+DIALOG = "Do you want to proceed?"
+
+
+def bash(command):
+    return [tool("Bash", command=command, description="Run it")]
+
+
+def leave_at(terminal, words):
+    terminal.wait_for(words)
+    terminal.walk_away()
 
 
 def stream(blocks):
@@ -99,7 +110,11 @@ class Terminal:
 
 
 class Client:
-    def __init__(self, box, binary):
+    def __init__(self, box):
+        binary = os.environ.get("TEST_CLAUDE_BIN", "")
+        if not (os.path.isfile(binary) and shutil.which("tmux")):
+            isolation.missing("needs tmux, and the Claude Code client's path in TEST_CLAUDE_BIN")
+        (box.root / "bin" / "claude").symlink_to(binary)
         self.box, self.binary, self.model, self.terminals = box, binary, Model(), []
         accepted = {
             "hasCompletedOnboarding": True,
@@ -116,10 +131,11 @@ class Client:
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         }
 
-    def headless(self, *script):
+    def headless(self, *script, options=(), env=()):
         assert isolation.is_isolated()
         self.model.script += script
-        return self.box.start([self.binary, "-p", "go"], self.env, stdin=subprocess.DEVNULL, text=True)
+        command = [self.binary, "-p", "go", *options]
+        return self.box.start(command, {**self.env, **dict(env)}, stdin=subprocess.DEVNULL, text=True)
 
     def interactive(self, *script, mode="default"):
         assert isolation.is_isolated()
@@ -130,6 +146,7 @@ class Client:
         return terminal
 
     def close(self):
+        print(self.box.log, *(terminal.screen() for terminal in self.terminals))  # shown if the test failed
         for terminal in self.terminals:
             terminal.close()
         self.model.__exit__()

@@ -35,10 +35,10 @@ class Desk:
     def last_key(self, ago):
         os.utime(self._device, (time.time() - ago, time.time()))
 
-    def status(self, status):
+    def status(self, status, **fields):
         path = self._box.claude / "sessions" / f"{self.process.pid}.json"
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({"status": status}))
+        path.write_text(json.dumps({"status": status, **fields}))
 
     def hang_up(self):
         os.close(self._master)
@@ -119,7 +119,8 @@ class Sandbox:
         """Ids of the live processes that run this sandbox's copy of the product."""
         listing = subprocess.run(["ps", "-A", "-ww", "-o", "pid=,args="], capture_output=True, env=self.env).stdout
         lines = [line for line in os.fsdecode(listing).splitlines() if f"{self.root}/" in line and word in line]
-        return [int(line.split()[0]) for line in lines if "claude_notify.py" in line or "callback_server.py" in line]
+        ours = ("claude_notify.py", "callback_server.py", f"{self.root}/bin/claude")
+        return [int(line.split()[0]) for line in lines if any(name in line for name in ours)]
 
     def settle(self):
         until(lambda: not self.processes("--worker"))
@@ -132,6 +133,12 @@ class Sandbox:
     @property
     def outbox(self):
         return sorted((self.folder / "state" / "outbox").glob("*.json"))
+
+    @property
+    def runs(self):
+        """What the stand-in `claude` was started with, each time."""
+        path = self.home / "runs.jsonl"
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
     def kill(self, word=""):
         while pids := self.processes(word):

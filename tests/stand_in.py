@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.server.respond(self, self.rfile.read(int(self.headers.get("Content-Length", 0))))
 
-    do_GET = do_POST
+    do_GET = do_PATCH = do_CONNECT = do_POST
 
     def reply(self, status, body, headers=()):
         payload = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -54,11 +54,20 @@ class StandIn(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self):
+    def __init__(self, tls=None):
+        """`tls` is a server's SSLContext."""
         super().__init__(("127.0.0.1", 0), Handler)
-        self.origin = f"http://127.0.0.1:{self.server_address[1]}"
+        self.tls = tls
+        self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_address[1]}"
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def finish_request(self, request, client_address):
+        request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with contextlib.suppress(OSError):  # as from a client that does not trust us
+            connection = self.tls.wrap_socket(request, server_side=True) if self.tls else request
+            with connection:
+                super().finish_request(connection, client_address)
 
     def __exit__(self, *error):
         self.closing.set()

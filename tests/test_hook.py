@@ -98,7 +98,7 @@ def test_bad_input_exits_0_quietly_with_one_line_in_the_log(box, feishu, stdin, 
 def test_no_settings(bare_box):
     bare_box.install()
     assert bare_box.fire(bare_box.turn()) == bare_box.fire(bare_box.request(command="ls")) == ""
-    assert bare_box.log.count("no Feishu webhook is set up") == 2
+    assert bare_box.log.count("Feishu is not set up") == 2
 
 
 def test_no_command_exits_2(box):

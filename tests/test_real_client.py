@@ -3,36 +3,25 @@
 import json
 import os
 import re
-import shutil
 import signal
 import time
 
 import pytest
 
-import isolation
 from browser import Browser, press
-from real_client import Client
+from real_client import DIALOG, Client, bash, leave_at
 from stand_in import until
 from transcripts import text, thinking, tool
 
 pytestmark = pytest.mark.isolated
-DIALOG = "Do you want to proceed?"
-
-
-def bash(command):
-    return [tool("Bash", command=command, description="Run it")]
 
 
 @pytest.fixture
 def client(bare_box, feishu):
-    binary = os.environ.get("TEST_CLAUDE_BIN", "")
-    if not (os.path.isfile(binary) and shutil.which("tmux")):
-        isolation.missing("needs tmux, and the Claude Code client's path in TEST_CLAUDE_BIN")
+    client = Client(bare_box)
     bare_box.install("--webhook", feishu.url)
     feishu.messages.clear()
-    client = Client(bare_box, binary)
     yield client
-    print(bare_box.log, *(terminal.screen() for terminal in client.terminals))  # shown if the test failed
     client.close()
     assert feishu.refusals == []
 
@@ -40,11 +29,6 @@ def client(bare_box, feishu):
 @pytest.fixture
 def box(bare_box):
     return bare_box
-
-
-def leave_at(terminal, words):
-    terminal.wait_for(words)
-    terminal.walk_away()
 
 
 def test_a_headless_turn(client, feishu):

@@ -1,0 +1,270 @@
+"""`setup --app`, and an app as a destination."""
+
+import base64
+import gzip
+import json
+import os
+import pty
+import re
+import socket
+import stat
+import termios
+import time
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+import callback_server as server
+import claude_notify as cn
+from fake_app import APP_ID, APP_SECRET, OWNER
+from sandbox import REPOSITORY
+from stand_in import until
+
+PENDING = (400, {"error": "authorization_pending", "code": 20094})
+PRESS = "点一下，完成设置"
+
+
+@pytest.fixture
+def start(app, bare_box):
+    def start(*arguments, env=(), **options):
+        addresses = {"FEISHU_BASE_URL": app.origin, "FEISHU_ACCOUNTS_URL": app.origin}
+        return bare_box.start([REPOSITORY / "install.sh", *arguments], {**addresses, **dict(env)}, text=True, **options)
+
+    return start
+
+
+def saved(box):
+    return cn.parse_env((box.folder / ".env").read_text())[0]
+
+
+def finish(app, setup, card=1):
+    assert app.click(app.wait(card), PRESS)["type"] == "success"
+    out, err = setup.communicate(timeout=30)
+    assert (setup.returncode, err) == (0, "")
+    assert "The press arrived" in out
+    assert APP_SECRET not in out
+    return out
+
+
+def test_from_one_link(app, bare_box, start):
+    browser = bare_box.root / "browser"
+    browser.write_text('#!/bin/sh\nprintf %s "$1" > "$HOME/opened"\n')
+    browser.chmod(0o755)
+    app.polls = [PENDING, (503, b"busy"), PENDING]
+    setup = start("--app", env={"BROWSER": str(browser)})
+    assert app.click(app.wait(), PRESS, user="ou_stranger")["type"] == "error"
+    assert setup.poll() is None
+    link = re.search(r"http\S+launcher\S+", finish(app, setup))[0]
+    assert (bare_box.home / "opened").read_text() == link
+    query = {name: value for name, (value,) in parse_qs(urlsplit(link).query).items()}
+    assert json.loads(gzip.decompress(base64.urlsafe_b64decode(query.pop("addons") + "=="))) == {
+        "preset": False,
+        "scopes": {"tenant": ["im:message:send_as_bot", "im:message.p2p_msg:readonly"]},
+        "events": {"items": {"tenant": ["im.message.receive_v1"]}},
+        "callbacks": {"items": ["card.action.trigger"]},
+    }
+    assert query == {"user_code": "AB-CD", "createOnly": "true", "name": "Claude " + socket.gethostname().split(".")[0]}
+    assert saved(bare_box) == app.settings
+    assert (app.wait().title.startswith("已确认"), app.wait().buttons) == (True, {})
+    files = [path for path in bare_box.folder.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
+    assert [path.name for path in files if APP_SECRET.encode() in path.read_bytes()] == [".env"]
+
+
+def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
+    finish(app, start("--app"))
+    assert "--new" in finish(app, start("--app"), 2)
+    assert app.count("registration") == 2
+    finish(app, start("--app", "--new"), 3)
+    assert app.count("registration") == 4
+
+
+@pytest.mark.parametrize("how", ["registered", "options", ".env"])
+def test_an_unknown_owner_pairs_with_a_code(app, bare_box, start, how):
+    app.user_info = {}
+    if how == ".env":
+        bare_box.install()
+        bare_box.configure(**{**app.settings, "FEISHU_OWNER_ID": ""})
+    setup = start(*(["--app-id", APP_ID, "--secret", APP_SECRET] if how == "options" else ["--app"]))
+    code = next(line for line in setup.stdout if "direct chat" in line).split()[-1]
+    app.say("hello", user="ou_stranger")
+    app.say("/mute", user="ou_stranger")
+    assert "已配对" in app.answers_to(app.say(f" {code.upper()} "))[0]
+    app.say(code, user="ou_stranger")
+    finish(app, setup)
+    assert saved(bare_box) == app.settings
+    assert len(app.messages) == 2
+
+
+def test_credentials_pasted_on_a_terminal(app, bare_box, start):
+    master, slave = pty.openpty()
+    setup = start(stdin=slave)
+    os.write(master, f"{APP_ID}\n".encode())
+    until(lambda: not termios.tcgetattr(slave)[3] & termios.ECHO)
+    os.write(master, f"{APP_SECRET}\n".encode())
+    app.say(next(line for line in setup.stdout if "direct chat" in line).split()[-1])
+    app.click(app.wait(), PRESS)
+    assert (setup.wait(30), saved(bare_box)) == (0, app.settings)
+    os.close(master), os.close(slave)
+
+
+@pytest.mark.parametrize(
+    ("fault", "arguments", "cure"),
+    [
+        ({"polls": [PENDING, (400, {"error": "access_denied"})]}, [], "--webhook"),
+        ({"polls": [(400, {"error": "expired_token"})]}, [], "Run setup --app again"),
+        ({"polls": [(400, {"error": "unheard_of"})]}, [], "developer console"),
+        ({"down": True}, [], "developer console"),
+        ({"script": [(400, {"code": 230006})]}, [], "bot capability"),
+        ({"script": [(400, {"code": 99991672})]}, [], "im:message:send_as_bot"),
+        ({"script": [(400, {"code": 230013})]}, [], "admin"),
+        ({"handshake_refusal": (514, {}, {"handshake-autherrcode": "1000040350"})}, [], "too many connections"),
+        ({"handshake_refusal": (403, {})}, [], "let WebSocket connections"),
+        ({}, ["--app-id", APP_ID, "--secret", "wrong"], "FEISHU_APP_SECRET"),
+        ({}, ["--app-id", APP_ID], "--secret"),
+        ({}, ["--app-id", "my app"], "starts with cli_"),
+        ({}, ["--app-id", APP_ID, "--secret", APP_SECRET, "--owner", "me@example.com"], "starts with ou_"),
+        ({}, ["--app-id", APP_ID, "--secret", APP_SECRET, "--owner", "ou_other"], "FEISHU_OWNER_ID"),
+        ({}, ["--webhook", "https://example.com/hook"], "Choose one"),
+    ],
+)
+def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
+    vars(app).update(fault)
+    setup = start("--app", *arguments)
+    error = setup.communicate(timeout=60)[1]
+    assert (setup.returncode, cure in error, "Traceback" in error) == (1, True, False), error
+
+
+def test_a_mistyped_secret_replaces_nothing(app, chat_box, start):
+    assert start("--app-id", APP_ID, "--secret", "wrong").wait(30) == 1
+    assert saved(chat_box)["FEISHU_APP_SECRET"] == APP_SECRET
+
+
+def test_lark_and_slow_down(home, monkeypatch):
+    lark = {"user_info": {"tenant_brand": "lark"}, "client_id": APP_ID}
+    begun = {"device_code": "d", "verification_uri_complete": "https://open.feishu.cn/x", "expire_in": 60}
+    made = {"client_id": APP_ID, "client_secret": "s", "user_info": {"open_id": OWNER}}
+    replies, hosts, pauses = [begun, {"error": "slow_down"}, lark, {"error": "authorization_pending"}, made], [], []
+    monkeypatch.setattr(server, "registration_step", lambda host, **_: hosts.append(host) or replies.pop(0))
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    app = server.register_app(cn.Settings(home))
+    assert hosts == ["https://accounts.feishu.cn"] * 3 + ["https://accounts.larksuite.com"] * 2
+    assert (app.url, app.owner, pauses) == ("https://open.larksuite.com", OWNER, [10, 10])
+
+
+def test_doctor(app, chat_box):
+    done = chat_box.cli("doctor")
+    assert (done.returncode, "the long connection is up" in done.stdout) == (0, True)
+    assert f"{APP_ID} connected" in chat_box.server("status").stdout
+    chat_box.configure(FEISHU_APP_SECRET="wrong")
+    done = chat_box.cli("doctor")
+    assert (done.returncode, "Check FEISHU_APP_ID and FEISHU_APP_SECRET" in done.stdout) == (1, True)
+
+
+# --- Which destination
+
+
+def destination(home, monkeypatch, file="", **environment):
+    (home / ".claude/claude-notify/.env").write_text(file.replace(" ", "\n"))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    settings = cn.Settings(home)
+    chosen = settings.destination
+    return chosen and (chosen.url, chosen.app_id, chosen.secret, chosen.owner), len(settings.problems)
+
+
+MINE = "FEISHU_APP_ID=cli_me FEISHU_APP_SECRET=s FEISHU_OWNER_ID=ou_me"
+MY_APP, MY_WEBHOOK = ("https://open.feishu.cn", "cli_me", "s", "ou_me"), ("https://a/hook", "", "", "")
+WEBHOOK = "FEISHU_WEBHOOK_URL=https://a/hook"
+THEIRS = {"FEISHU_APP_ID": "cli_x", "FEISHU_APP_SECRET": "x", "FEISHU_BASE_URL": "https://theirs"}
+
+
+@pytest.mark.parametrize(
+    ("file", "environment", "expected"),
+    [
+        (f"{WEBHOOK} {MINE}", {}, (MY_APP, 0)),
+        (MINE, {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}, (MY_APP, 0)),
+        (WEBHOOK, {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}, (MY_WEBHOOK, 0)),
+        ("", {**THEIRS, "FEISHU_APP_ID": "???", "FEISHU_WEBHOOK_URL": "https://a/hook"}, (MY_WEBHOOK, 0)),
+        ("", THEIRS, (None, 0)),
+        (MINE, {"CLAUDE_NOTIFY_FEISHU_WEBHOOK_URL": "https://a/hook"}, (MY_WEBHOOK, 0)),
+        (f"{MINE} FEISHU_OWNER_ID= {WEBHOOK}", {"FEISHU_OWNER_ID": "ou_x"}, (MY_WEBHOOK, 1)),
+        (f"{MINE} FEISHU_APP_SECRET=", {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}, (None, 1)),
+        (f"{MINE} FEISHU_BASE_URL=lark", {}, (None, 1)),
+        (f"{MINE} FEISHU_BASE_URL=https://open.feishu.cn/open-apis/", {}, (MY_APP, 0)),
+    ],
+)
+def test_an_app_is_taken_whole_from_one_source(home, monkeypatch, file, environment, expected):
+    assert destination(home, monkeypatch, file, **environment) == expected
+
+
+def test_a_project_names_neither_the_app_nor_the_command(home):
+    (home / "p").mkdir(exist_ok=True)
+    (home / "p/.env").write_text(f"{MINE} CLAUDE_COMMAND=evil".replace(" ", "\n"))
+    settings = cn.Settings(home / "p")
+    assert (settings.destination, settings["CLAUDE_COMMAND"]) == (None, "claude")
+
+
+# --- Sending
+
+
+def test_the_token_is_cached_and_refreshed(app, chat_box):
+    chat_box.fire(chat_box.turn())
+    chat_box.fire(chat_box.turn())
+    assert (len(app.cards), app.count("tenant_access_token")) == (2, 1)
+    app.token, app.token_seconds = "t-second", 30
+    chat_box.fire(chat_box.turn())
+    assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (3, 2, 4)
+    chat_box.fire(chat_box.turn())
+    assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (4, 3, 5)
+    assert "Reply to this message" in app.wait().text
+    calls = app.link() and len(app.calls)
+    time.sleep(1)
+    assert len(app.calls) == calls
+
+
+def test_a_retry_never_posts_twice(app, chat_box):
+    app.unanswered = 1
+    chat_box.fire(chat_box.turn())
+    assert (app.count("messages"), len(app.cards), chat_box.outbox) == (2, 1, [])
+
+
+def test_the_rate_limit_header_is_honoured(app, chat_box):
+    app.script = [(429, {"code": 99991400}, {"x-ogw-ratelimit-reset": "2"})]
+    chat_box.fire(chat_box.turn())
+    first, second = (when for path, when in app.calls if "messages" in path)
+    assert (second - first >= 2, len(app.cards)) == (True, 1)
+
+
+def test_a_refused_card_goes_as_text(app, chat_box):
+    app.script = [(400, {"code": 230099, "msg": "ErrCode: 200621"})]
+    chat_box.fire(chat_box.turn())
+    assert (app.wait()["msg_type"], "Shall I go on?" in app.wait().text) == ("text", True)
+
+
+def test_cards_go_out_without_the_server_module(app, chat_box):
+    (chat_box.folder / "callback_server.py").unlink()
+    chat_box.fire(chat_box.turn())
+    chat_box.fire(chat_box.request(command="make"))
+    assert "Reply to this" not in app.wait().text
+    assert (app.wait(2).buttons, "Answer in the terminal" in app.wait(2).text, app.links) == ({}, True, [])
+    assert "callback_server.py" in chat_box.cli("setup", "--app").stderr
+
+
+def test_a_dry_run_shows_the_controls_and_touches_nothing(app, chat_box):
+    done = chat_box.cli("--dry-run", stdin=chat_box.request(command="make"))
+    assert '"callback"' in done.stdout
+    assert "sign" not in json.loads(done.stdout)
+    assert (app.calls, (chat_box.folder / "state").exists()) == ([], False)
+
+
+def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, chat_box):
+    block = {"kind": "markdown", "text": "Old?", "label": "答复", "language": "", "folded": False, "limit": 5000}
+    notice = {"lang": "zh", "colour": "orange", "headline": "Claude 等你回复", "where": "a · b", "asked": "Old?"}
+    notice.update(blocks=[block], footer="claude --resume x", cut_note="", buttons=[], as_text=False)
+    record = {"format": 1, "fired": time.time() - 99, "source": str(chat_box.folder / ".env"), "webhook": "0" * 24}
+    (chat_box.folder / "state/outbox").mkdir(parents=True)
+    (chat_box.folder / "state/outbox/1-1.json").write_text(json.dumps({**record, "notice": notice}))
+    chat_box.fire(chat_box.turn("Done."))
+    assert (app.wait().title, "Old?" in app.wait().text) == ("[迟到] Claude 等你回复 · a · b", True)
+    until(lambda: not chat_box.outbox)

@@ -1,0 +1,254 @@
+"""Messages in the chat, with a stand-in for `claude`."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+import callback_server as server
+from fake_app import ChatMessage
+from sandbox import HEADLESS, REPOSITORY, SESSION, Desk
+from stand_in import until
+from transcripts import append
+
+
+@pytest.fixture
+def box(chat_box, app):
+    app.limits_rate = False
+    chat_box.configure(NOTIFY_DELAY=0)
+    yield chat_box
+    assert (app.refusals, "error" in chat_box.log) == ([], False)
+
+
+def stop_card(box, app, env=HEADLESS, **fields):
+    box.fire({**box.turn(), "permission_mode": "default", **fields}, env)
+    return app.cards[-1]
+
+
+def test_a_reply_continues_the_session(box, app):
+    prompt = '--dangerously-skip-permissions $(touch x) "好"\nsecond line'
+    card = stop_card(box, app, permission_mode="acceptEdits")
+    assert app.answers_to(app.say(prompt, card))[0].startswith("Claude has it")
+    answer = app.wait(2)
+    (run,) = box.runs
+    assert run["arguments"] == ["-p", "--resume", SESSION, "--permission-mode", "acceptEdits"]
+    assert (run["prompt"], run["cwd"]) == (prompt, str(box.project))
+    assert f"Did: {prompt}" in answer.text
+    assert f"To pick this up at the desk: cd {box.project} && claude --resume {SESSION}" in answer.text
+    app.say("again", answer)
+    assert ("Did: again" in app.wait(3).text, box.runs[1]["arguments"]) == (True, run["arguments"])
+
+
+def test_each_session_keeps_its_own_environment_and_in_memory_only(box, app):
+    cards = {}
+    for name, umask in (("first", "077"), ("second", "002")):
+        env = {**HEADLESS, "ANTHROPIC_BASE_URL": f"http://{name}.invalid", name: "k3y-in-memory", "CLAUDECODE": "1"}
+        event = {**box.turn(), "session_id": name}
+        box.run(["sh", "-c", f"umask {umask}; {box.command()[2]}"], env, event)
+        box.settle()
+        cards[name] = app.cards[-1]
+    assert not any(b"k3y-in-memory" in path.read_bytes() for path in box.home.rglob("*") if path.is_file())
+    app.say("go", cards["second"])
+    app.wait(3)
+    (run,) = box.runs
+    assert (run["env"]["ANTHROPIC_BASE_URL"], run["umask"]) == ("http://second.invalid", 0o002)
+    assert [name for name in ("first", "second", "CLAUDECODE", *HEADLESS) if name in run["env"]] == ["second"]
+
+
+def test_a_lost_environment_runs_nothing_until_the_session_speaks_again(box, app):
+    card = stop_card(box, app)
+    box.kill()
+    until(lambda: not app.links[0].open)
+    stop_card(box, app, session_id="other")
+    (told,) = app.answers_to(app.say("go", card))
+    assert ("Not run" in told, f"claude --resume {SESSION}" in told, box.runs) == (True, True, [])
+    box.fire(box.turn("Done."))
+    app.say("go", card)
+    assert "Did: go" in app.wait(3).text
+
+
+def test_an_open_terminal_is_forked_and_the_fork_goes_on(box, app):
+    desk = Desk(box)
+    card = stop_card(box, app, desk.env)
+    app.say("one", card)
+    app.wait(2)
+    box.fire(box.event("Notification", notification_type="idle_prompt"), desk.env)
+    app.say("two", card)
+    app.wait(3)
+    fork = box.runs[0]["session"]
+    assert box.runs[0]["arguments"][:6] == ["-p", "--resume", SESSION, "--fork-session", "--session-id", fork]
+    assert box.runs[1]["arguments"][:4] == ["-p", "--resume", fork, "--permission-mode"]
+    assert f"--resume {fork}" in app.wait(3).text
+    newer = stop_card(box, app, desk.env)
+    desk.process.kill()
+    desk.process.wait()
+    app.say("three", newer)
+    app.wait(5)
+    assert box.runs[2]["arguments"][:4] == ["-p", "--resume", SESSION, "--permission-mode"]
+
+
+def test_a_session_reopened_in_another_terminal_is_forked_once_it_is_free(box, app):
+    card, desk = stop_card(box, app), Desk(box)
+    desk.status("busy", sessionId=SESSION)
+    assert app.answers_to(app.say("go", card))[0].startswith("Queued")
+    time.sleep(1)
+    assert box.runs == []
+    desk.status("idle", sessionId=SESSION)
+    app.wait(2)
+    assert "--fork-session" in box.runs[0]["arguments"]
+
+
+def test_replies_queue_in_order(box, app):
+    card = stop_card(box, app)
+    prompts = ["HOLD", *(f"step {n}" for n in range(server.MAX_QUEUED_REPLIES))]
+    receipts = [app.answers_to(message)[0] for message in [app.say(prompt, card) for prompt in prompts]]
+    assert [receipt.split()[0] for receipt in receipts] == ["Claude", *["Queued:"] * 19, "Not"]
+    assert len(until(lambda: box.runs)) == 1
+    (box.home / "go").touch()
+    app.wait(21, 60)
+    assert [run["prompt"] for run in box.runs] == prompts[:-1]
+
+
+def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
+    card = stop_card(box, app)
+    running, queued = app.say("HOLD", card), app.say("next", card)
+    app.say("HOLD", card, message_id=running)
+    app.answers_to(running), app.answers_to(queued), until(lambda: box.runs)
+    box.kill("--on-demand")
+    until(lambda: not app.links[0].open)
+    (box.home / "go").touch()
+    assert "Did: HOLD" in app.wait(2).text
+    assert "the server stopped before its turn" in app.answers_to(queued, 2)[1]
+    box.settle()
+    app.say("HOLD", card, message_id=running)
+    app.answers_to(app.say("a later message"))
+    assert (len(box.runs), len(app.answers_to(running))) == (1, 1)
+
+
+def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, app):
+    card = stop_card(box, app)
+    box.cli("mute")
+    app.say("ASK", card)
+    app.click(app.wait(2), "Approve")
+    assert '"behavior": "allow"' in app.wait(3).text
+
+
+def test_a_run_that_the_turn_itself_starts_is_not_from_the_chat(box, app):
+    box.fire(box.turn("Done."), {**HEADLESS, "CLAUDE_NOTIFY_REPLY_SESSION": "its-parent"})
+    assert app.messages == []
+
+
+def test_failures_are_reported_once(box, app):
+    card = stop_card(box, app, Desk(box).env)
+    failure = app.answers_to(app.say("CRASH", card), 2)[1]
+    assert all(part in failure for part in ("exit code 1", "No conversation found", "TOKEN=***", f"resume {SESSION}"))
+    assert "Did: NO HOOK" in app.answers_to(app.say("NO HOOK", card), 2)[1]
+    overloaded = app.say("OVERLOAD", card)
+    assert "overloaded" in app.wait(2).text
+    app.say("go", card)
+    app.wait(3)
+    assert len(app.answers_to(overloaded)) == 1
+
+
+def test_what_starts_nothing(box, app):
+    card = stop_card(box, app)
+    picture = {"content": [[{"tag": "text", "text": "see"}, {"tag": "img", "image_key": "k"}]]}
+    stranger = app.say("go", card, user="ou_stranger")
+    told = {
+        "Reply to a card": app.say("go"),
+        "11m": app.say("go", card, ago=665),
+        "arrived 20m": app.say("/mute", ago=1205),
+        "knows no session": app.say("go", ChatMessage({"a": 1}, None)),
+        "only text": app.say({"image_key": "k"}, card, message_type="image"),
+        "without pictures": app.say(picture, card, message_type="post"),
+        "write /mute 30m": app.say("/mute 5"),
+    }
+    for words, message in told.items():
+        (answer,) = app.answers_to(message)
+        assert (words in answer, "\n" in answer) == (True, False)
+    assert (box.runs, stranger in [message.reply_to for message in app.messages]) == ([], False)
+    assert not (box.folder / "state/muted-until").exists()
+
+
+def test_mute_and_unmute(box, app):
+    card = stop_card(box, app)
+    assert "Muted for 2h 0m" in app.answers_to(app.say("/mute"))[0]
+    assert "Muted for 30m" in app.answers_to(app.say("/Mute 30m", card))[0]
+    box.fire(box.turn())
+    assert "Cards are on" in app.answers_to(app.say("/unmute"))[0]
+    box.fire(box.turn("Second?"))
+    assert ("Second?" in app.wait(2).text, box.runs) == (True, [])
+
+
+def test_a_formatted_reply_further_down_a_thread(box, app):
+    lines = [
+        [{"tag": "at", "user_id": "@_user_1"}, {"tag": "text", "text": " ask "}, {"tag": "at", "user_id": "@_user_10"}],
+        [{"tag": "a", "text": "docs", "href": "https://a.example"}],
+        [{"tag": "code_block", "language": "GO", "text": "a := 1\n"}],
+    ]
+    mentions = [{"key": "@_user_1", "name": "Bot", "mentioned_type": "bot"}, {"key": "@_user_10", "name": "Li"}]
+    fields = {"message_type": "post", "mentions": mentions, "parent_id": "om_receipt"}
+    app.say({"title": "", "content": lines}, stop_card(box, app), splitting={"parts": 3, "fragments": 4}, **fields)
+    assert until(lambda: box.runs)[0]["prompt"] == "ask @Li\n[docs](https://a.example)\n```go\na := 1\n```"
+
+
+def test_the_limits_of_a_headless_run_that_has_ended_are_kept(box, app):
+    append(box.transcript, {"type": "permission-mode", "permissionMode": "plan"})
+    options = ["--disallowedTools", "Bash(rm *)", "Edit", "--allowedTools", "Write", "--model=m", "the prompt"]
+    script = f"export CLAUDE_PID=$$; {box.command()[2]}"
+    box.run(["sh", "-c", script, *options], HEADLESS, box.event("StopFailure", error="x"))
+    app.say("go", app.wait())
+    assert until(lambda: box.runs)[0]["arguments"][3:] == ["--permission-mode", "plan", *options[:3], "--model=m"]
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        (["--tools", "", "-p", "hi"], ["--tools", ""]),
+        (["--tools=Read", "hi", "--restricted", "hi"], ["--tools=Read", "--restricted"]),
+        (["--settings", "{}", "hi", "--dangerously-skip-permissions", "--", "--model", "x"], ["--settings", "{}"]),
+    ],
+)
+def test_carried_options(words, kept):
+    assert server.carried_options(["claude", *words]) == kept
+
+
+@pytest.mark.parametrize("why", ["folder is gone", "set CLAUDE_COMMAND", "another model gateway", "could not be read"])
+def test_a_reply_that_cannot_run_as_the_session_did(box, app, why):
+    card = stop_card(box, app, {**HEADLESS, "CLAUDE_PID": "99999999"} if "read" in why else HEADLESS)
+    if "folder" in why:
+        shutil.rmtree(box.project)
+    elif "COMMAND" in why:
+        (box.root / "bin/claude").unlink()
+        box.configure(CLAUDE_COMMAND="no-such-claude")
+        box.fire(box.turn("Done."))
+    elif "gateway" in why:
+        settings = json.loads(box.settings.read_bytes())
+        box.settings.write_text(json.dumps({**settings, "env": {"ANTHROPIC_BASE_URL": "http://switched.invalid"}}))
+    assert (why in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
+
+
+def test_a_session_in_another_container_is_not_continued_outside_it(home):
+    fields = {**dict.fromkeys(server.Session._fields, ""), "folder": str(home), "sandbox": "mnt:[1]"}
+    assert "another container" in server.obstacle(server.Session(**fields), "en")
+
+
+@pytest.mark.parametrize(("command", "first"), [("~/my claude", "-p"), ("'~/my claude' code", "code")])
+def test_claude_command(box, app, command, first):
+    (box.home / "my claude").symlink_to(REPOSITORY / "tests/fake_claude.py")
+    box.configure(CLAUDE_COMMAND=f'"{command}"')
+    app.say("go", stop_card(box, app))
+    app.wait(2)
+    assert box.runs[0]["arguments"][0] == first
+
+
+def test_the_server_stays_until_a_day_after_the_last_card(box, app):
+    stop_card(box, app)
+    for hours, stays in ((23.9, True), (24.1, False)):
+        os.utime(box.folder / "state/marks/last-card", (0, time.time() - hours * 3600))
+        time.sleep(server.LINGER_SECONDS * stays)
+        box.server("status")  # wakes it
+        time.sleep(0.5)
+        until(lambda stays=stays: bool(box.processes("--on-demand")) == stays)
