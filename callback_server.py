@@ -535,7 +535,7 @@ PROTOCOL = 2
 NETWORK_VARIABLES = r"(?i:(?:https?|no)_proxy)|SSL_CERT_(?:FILE|DIR)"
 SOCKET_NAME = "server.sock"
 START_SECONDS = 5
-MAX_LINE_BYTES = 7 * core.MAX_EVENT_BYTES  # JSON's ASCII escapes take up to six bytes for one
+MAX_MESSAGE_BYTES = 7 * core.MAX_EVENT_BYTES  # JSON's ASCII escapes take up to six bytes for one
 
 
 class Address(NamedTuple):
@@ -577,7 +577,7 @@ def receive_line(connection: socket.socket) -> Json:
     """The next message, or {} if the other side has gone. What follows it stays in the socket, for select() to see."""
     line = bytearray()
     with contextlib.suppress(OSError):
-        while len(line) < MAX_LINE_BYTES and (ahead := connection.recv(1 << 18, socket.MSG_PEEK)):
+        while len(line) < MAX_MESSAGE_BYTES and (ahead := connection.recv(1 << 18, socket.MSG_PEEK)):
             line += connection.recv(ahead.find(b"\n") + 1 or len(ahead))
             if line.endswith(b"\n"):
                 return core.parse_object(bytes(line))
@@ -648,13 +648,24 @@ def order_server(message: Json) -> Json:
 # --- 5. Waiting hook -------------------------------------------------------------------------------------------------
 
 
+def button(action: str, label: str, behavior: Json) -> Json:
+    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
+    return {"tag": "button", "type": style, "text": core.plain_text(label), "behaviors": [behavior]}
+
+
+def button_row(buttons: list[Json]) -> Json:
+    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
+    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
+
+
 def card_with_links(hook: Hook, page: str, token: str) -> Notice:
     lang = hook.settings["NOTIFY_LANG"]
     notes = [say(lang, "local_links", core.host_name())] if Address.of(hook.settings).links_are_local else []
     closing = [*grant_blocks(hook.event, lang), Block("note", " ".join([*notes, say(lang, "dead_links")]))]
     actions = offered_actions(hook.event, lang)
     buttons = tuple((action, label, f"{page}/{action}?id={token}") for action, label in actions.items())
-    return core.permission_notice(hook, closing)._replace(buttons=buttons, cut_note=say(lang, "cut"))
+    row = button_row([button(name, label, {"type": "open_url", "default_url": url}) for name, label, url in buttons])
+    return core.permission_notice(hook, closing)._replace(buttons=buttons, controls=(row,), cut_note=say(lang, "cut"))
 
 
 class WaitingHook:
@@ -1394,9 +1405,9 @@ APPROVALS = ("allow", "always")
 
 def chat_button(request: Request, action: str, *, submits: bool = False) -> Json:
     value = {"id": request.token, "action": action}
-    button = core.button(action, request.actions[action], {"type": "callback", "value": value})
+    plain = button(action, request.actions[action], {"type": "callback", "value": value})
     # The name says it all again, since Feishu has been seen to drop a submit button's value.
-    return {**button, "name": f"{action}_{request.token}", "form_action_type": "submit"} if submits else button
+    return {**plain, "name": f"{action}_{request.token}", "form_action_type": "submit"} if submits else plain
 
 
 def label_text(text: object) -> Json:
@@ -1430,12 +1441,12 @@ def chat_controls(request: Request) -> tuple[Json, ...]:
         submit = chat_button(request, "allow", submits=True)
         controls.append({"tag": "form", "name": "answers", "elements": [*fields, submit]})
     elif approvals:
-        controls.append(core.button_row([chat_button(request, action) for action in approvals]))
+        controls.append(button_row([chat_button(request, action) for action in approvals]))
     if refusals := [
         chat_button(request, action, submits=True) for action in request.actions if action not in APPROVALS
     ]:
         reason = text_input("reason", reason_label(request.event, request.lang))
-        controls.append({"tag": "form", "name": "refusal", "elements": [reason, core.button_row(refusals)]})
+        controls.append({"tag": "form", "name": "refusal", "elements": [reason, button_row(refusals)]})
     return tuple(controls)
 
 

@@ -151,7 +151,8 @@ import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -663,7 +664,12 @@ class Deadline:
 
 # --- 4. Transcript ----------------------------------------------------------------------------------------------------
 
+MAX_LINE_BYTES = 16_000_000  # a longer line is passed over
+BLOCK_BYTES = 1 << 16
+HEAD_BYTES = 1000
 TITLE_SEARCH_BYTES = 2_000_000
+KEPT_TEXT_LENGTH = 50_000  # of a turn's ending: more than twice what a card or an LLM gets
+KEPT_THINKING_BYTES = 500_000
 # User lines that Claude Code writes without a flag, and that start no turn.
 NOT_PROMPTS = (
     "<command-name>",
@@ -685,30 +691,38 @@ class Turn(NamedTuple):
     caught_up: bool  # whether the transcript already held the closing message
 
 
-def lines_backwards(path: Path, limit: float = float("inf")) -> Iterator[bytes]:
-    """Lines from the last to the first, until `limit` bytes are read. Nothing if there is no such file."""
-    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else "", "rb") as file:
-        size = position = file.seek(0, os.SEEK_END)
-        pieces: list[bytes] = []  # of the line whose start is not reached yet
+def lines_backwards(
+    path: Path, limit: float = float("inf"), wanted: Callable[[bytes], bool] = lambda head: True
+) -> Iterator[bytes]:
+    """Lines from the last to the first, for `limit` bytes. One whose head is not `wanted` is never held in memory."""
+
+    def read(start: int, stop: int) -> bytes:
+        if stop <= position + len(block):
+            return block[start - position : stop - position]
+        file.seek(start)
+        return file.read(stop - start)
+
+    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else "", "rb", buffering=0) as file:
+        size = position = end = file.seek(0, os.SEEK_END)
         while position and size - position < limit:
-            length = min(position, 1 << 16)
-            position = file.seek(position - length)
-            first, *rest = file.read(length).split(b"\n")
-            if rest:
-                yield b"".join([rest.pop(), *reversed(pieces)])
-                yield from reversed(rest)
-                pieces = []
-            pieces.append(first)
-        if not position:
-            yield b"".join(reversed(pieces))
+            newline = min(position, BLOCK_BYTES)
+            position = file.seek(position - newline)
+            block = file.read(newline)
+            while newline >= 0 and ((newline := block.rfind(b"\n", 0, newline)) >= 0 or not position):
+                start = position + newline + 1
+                if end - start <= MAX_LINE_BYTES and wanted(read(start, min(end, start + HEAD_BYTES))):
+                    yield read(start, end)
+                end = start - 1
 
 
-def conversation_backwards(path: Path) -> Iterator[Json]:
-    """Entries from the last to the first, without parsing the tool results that make up most of the bytes."""
-    for line in lines_backwards(path):
-        head = line[:1000]
-        if b'"type":"tool_result"' not in head or b'"assistant"' in head:
-            yield parse_object(line)
+def conversation_backwards(path: Path) -> Iterator[bytes]:
+    """Without the tool results and the copies of API requests, which make up most of the bytes."""
+
+    def wanted(head: bytes) -> bool:
+        is_result = b'"type":"tool_result"' in head and b'"assistant"' not in head
+        return not is_result and not head.startswith(b'{"type":"api-request')
+
+    return lines_backwards(path, wanted=wanted)
 
 
 def content_blocks(entry: Json, kind: str) -> list[Json]:
@@ -717,7 +731,7 @@ def content_blocks(entry: Json, kind: str) -> list[Json]:
     return [block for block in blocks if block.get("type") == kind]
 
 
-def texts(entries: list[Json], kind: str = "text") -> list[str]:
+def texts(entries: Iterable[Json], kind: str = "text") -> list[str]:
     found = (string(block.get(kind)).strip() for entry in entries for block in content_blocks(entry, kind))
     return [text for text in found if text]
 
@@ -763,7 +777,7 @@ def typed_at(entry: Json) -> float | None:
 def last_prompt_time(path: Path, earliest: float, latest: float) -> float | None:
     """When a person last gave a prompt. The search ends at the first line from before `earliest`, with its time."""
     oldest = None
-    for entry in conversation_backwards(path):
+    for entry in map(parse_object, conversation_backwards(path)):
         if (written := stamp(entry)) is not None and written <= latest:
             if is_human_prompt(entry):
                 return typed_at(entry)
@@ -774,12 +788,10 @@ def last_prompt_time(path: Path, earliest: float, latest: float) -> float | None
 
 def session_title(path: Path) -> str:
     generated = ""
-    for line in lines_backwards(path, TITLE_SEARCH_BYTES):
-        if len(line) < 4000 and b'-title"' in line:
-            entry = parse_object(line)
-            if chosen := string(entry.get("customTitle")):
-                return chosen
-            generated = generated or string(entry.get("aiTitle"))
+    for entry in map(parse_object, lines_backwards(path, TITLE_SEARCH_BYTES, lambda head: b'-title"' in head)):
+        if chosen := string(entry.get("customTitle")):
+            return chosen
+        generated = generated or string(entry.get("aiTitle"))
     return generated
 
 
@@ -788,43 +800,74 @@ def is_reply(entry: Json) -> bool:
     return entry.get("type") == "assistant" and not synthetic
 
 
-def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, list[Json], bool]:
+class Replies:
+    """Claude's side of a turn, read backwards. However long it is, only its last words and first thoughts are kept."""
+
+    def __init__(self, *, sidechain: bool = False) -> None:
+        self.entries: deque[Json] = deque()  # in the order of the file
+        self._thoughts: deque[bytes] = deque()
+        self._sidechain, self._text_length, self._thinking_bytes = sidechain, 0, 0
+
+    def _parse(self, line: bytes) -> Json:
+        entry = parse_object(line)
+        return {} if entry.get("isSidechain") and not self._sidechain else entry
+
+    def take(self, line: bytes) -> Json:
+        """Keeps a reply. Returns any other entry."""
+        if b'"thinking"' in line:
+            self._thoughts.appendleft(line)
+            self._thinking_bytes += len(line)
+            while self._thinking_bytes - len(self._thoughts[-1]) > KEPT_THINKING_BYTES:
+                self._thinking_bytes -= len(self._thoughts.pop())
+        past_closing_message = len(self.entries) > 20 and b'"role":"assistant"' in line[:HEAD_BYTES]
+        if past_closing_message and (self._text_length > KEPT_TEXT_LENGTH or b'"text"' not in line):
+            return {}
+        if not is_reply(entry := self._parse(line)):
+            return entry
+        for call in content_blocks(entry, "tool_use"):
+            call.pop("input", None)
+        self.entries.appendleft(entry)
+        self._text_length += sum(map(len, texts([entry])))
+        return {}
+
+    def thinking(self) -> str:
+        return "\n\n".join(texts(filter(is_reply, map(self._parse, self._thoughts)), "thinking"))
+
+
+def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Replies, bool]:
     """The line that began the event's turn, the replies since, and whether the file shows that turn as over.
 
     The file may end before that turn (it lags) or after it (a queued prompt starts at once).
     """
-    replies: list[Json] = []
-    over, other_turns = False, 0
-    for entry in conversation_backwards(path):
-        if entry.get("isSidechain"):
-            continue
-        if is_reply(entry):
-            replies.append(entry)
-        elif entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
-            over = over or not replies
+    replies, over, other_turns = Replies(), False, 0
+    for line in conversation_backwards(path):
+        entry = replies.take(line)
+        if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
+            over = over or not replies.entries
         elif starts_turn(entry):
             if prompt_id and "promptId" in entry:
                 if entry["promptId"] == prompt_id:
-                    return entry, replies[::-1], False
-            elif replies or (stamp(entry) or 0) <= fired:
-                return entry, replies[::-1], over
-            replies, over, other_turns = [], False, other_turns + 1
+                    return entry, replies, False
+            elif replies.entries or (stamp(entry) or 0) <= fired:
+                return entry, replies, over
+            replies, over, other_turns = Replies(), False, other_turns + 1
             if other_turns > 2:
                 break
-    return ({}, [], False) if other_turns else (None, replies[::-1], over)
+    return ({}, Replies(), False) if other_turns else (None, replies, over)
 
 
 def subagent_folder(transcript: Path) -> Path:
     return Path(os.path.splitext(transcript)[0], "subagents")
 
 
-def newest_subagent_replies(transcript: Path) -> list[Json]:
-    try:
+def newest_subagent_replies(transcript: Path) -> Replies:
+    replies = Replies(sidechain=True)
+    with contextlib.suppress(OSError, ValueError):
         files = subagent_folder(transcript).rglob("*.jsonl")
         newest = max(files, key=lambda file: (file.name.startswith("agent-"), file.stat().st_mtime))
-    except (OSError, ValueError):
-        return []
-    return [entry for entry in conversation_backwards(newest) if is_reply(entry)][::-1]
+        for line in conversation_backwards(newest):
+            replies.take(line)
+    return replies
 
 
 def ends_with(parts: list[str], message: str) -> bool:
@@ -839,13 +882,14 @@ def ends_with(parts: list[str], message: str) -> bool:
 
 
 def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Turn:
-    start, replies, over = scan_turn(path, prompt_id, fired)
-    if start is None and not texts(replies):
-        replies = newest_subagent_replies(path) or replies
+    start, found, over = scan_turn(path, prompt_id, fired)
+    if start is None and not texts(found.entries) and (subagent := newest_subagent_replies(path)).entries:
+        found = subagent
     last_message = last_message.strip()
-    caught_up = ends_with(texts(replies), last_message)
+    caught_up = ends_with(texts(found.entries), last_message)
     if over and not caught_up:  # that was the previous turn: nothing of this one is written yet
-        start, replies = {}, []
+        start, found = {}, Replies()
+    replies = found.entries
     parts = texts(replies) + ([] if caught_up else [last_message])
     final = last_message or "".join(parts[-1:])
     if caught_up and replies and (message_id := mapping(replies[-1].get("message")).get("id")):
@@ -855,8 +899,7 @@ def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Tu
     first = start or (replies[0] if replies else {})
     ended = (stamp(replies[-1]) if caught_up and replies else None) or fired
     identity = "" if prompt_id and "promptId" in first else string(first.get("uuid") or first.get("timestamp"))
-    thinking = "\n\n".join(texts(replies, "thinking"))
-    return Turn("\n\n".join(parts), thinking, final, stamp(first), ended, identity, caught_up)
+    return Turn("\n\n".join(parts), found.thinking(), final, stamp(first), ended, identity, caught_up)
 
 
 FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
@@ -1092,7 +1135,7 @@ class Watch:
         except OSError:
             return []
         self._offset += sum(map(len, lines))
-        return [parse_object(line) for line in lines]
+        return [parse_object(line) for line in lines if len(line) <= MAX_LINE_BYTES]
 
     def _is_recent(self, written: float | None) -> bool:
         """False for a line from just before the event, which only reached the file after it."""
@@ -1425,8 +1468,10 @@ NOT_A_SECRET = "|".join(
 )
 SUBSTITUTION = r"\$\(\s*[\w./=-]+(?:[\s)|;]|$)|`"
 SHELL_SYNTAX = r"\$[({]|[`;|&<>()'\"]"
-# Matches if shell text ends outside any quotes or comment, and has begun no here-document.
-OUTSIDE_QUOTES = r"""(?:[^'"\\#<]|<(?!<)|\\[\s\S]|'[^']*'|"(?:[^"\\]|\\[\s\S])*"|(?<!\S)#.*\n|(?<=\S)#)*"""
+# Shell text up to the next point that is outside any quotes or comment. Nothing matches a here-document.
+SHELL_PIECE = r"""[^'"\\#<]+|<(?!<)|\\[\s\S]|'[^']*'|"[^"\\]*(?:\\[\s\S][^"\\]*)*"|(?<!\S)#.*\n|(?<=\S)#"""
+AS_COMMAND = r"(?m)(?:^|[;&|({`]|<<<|\b(?:eval|exec|source|sudo|env|time|then|do)|\s-l?[ce])(?=[ \t]*[\"']?\$\{?(\w+))"
+MENTION = r"\b\w+\b(?!=)"  # of a variable, other than to set it
 
 
 def secret_length(found: re.Match[str], command: bool) -> int:
@@ -1442,7 +1487,8 @@ def secret_length(found: re.Match[str], command: bool) -> int:
     following = ""
     if not found["quote"]:
         value = re.split(r"[;&|<>(),]", value)[0]
-        following = found.string[found.start("word") + len(value) :][:1]
+        end = found.start("word") + len(value)
+        following = found.string[end : end + 1]
     password = re.search(r"(?i)passw|passph|secret|pwd", name) is not None
     has_digit = re.search("[0-9]", value) is not None
     if not (name.isupper() or re.search(TELLING_NAME, name)):
@@ -1464,29 +1510,46 @@ def inert_length(secret: str) -> int:
     return len(re.split(rf"\s|{SHELL_SYNTAX}", secret)[0])
 
 
-@functools.lru_cache(maxsize=16)
-def is_executed(name: str, text: str) -> bool:
-    """Whether a shell variable is used as a command, or fed to an interpreter."""
-    as_command = r"(?:^|[;&|({`]|<<<|\b(?:eval|exec|source|sudo|env|time|then|do)|\s-l?[ce])[ \t]*[\"']?\$\{?"
-    return bool(re.search(rf"(?m){as_command}{name}\b|\b{name}\b(?!=).{{0,300}}\| *(?:\w*sh|python|node|perl)\b", text))
+class ShellScript:
+    """What a command does with its variables and quotes. Each is worked out once, however many secrets it holds."""
 
+    def __init__(self, text: str) -> None:
+        self._text = text
 
-def maskable_length(found: re.Match[str], secret: str) -> int:
-    """How much of a secret ASSIGNMENT in a command can be hidden without hiding code."""
-    text, name = found.string, found["name"]
-    reused = found["gap"] == "=" and text.count(name) > text.count(f"{name}=")
-    if reused and is_executed(name, text):
-        return 0
-    if not found["quote"] or inert_length(secret) == len(secret):
-        return inert_length(secret)
-    if ":" in found["gap"] and not re.search(SHELL_SYNTAX, secret):
-        return len(secret)
-    # Quoted text is mere data only where the quote really opens, no command is given it, and it is not used again.
-    leads = re.search(r"(?:^|[;&|\n]|\s-e|\s--env) *(?:(?:export|env|\w+=\S*) +)*\Z", text[: found.start()][-300:])
-    plain = (leads or name.startswith("--")) and not reused and not re.search(r"\$[({]|\\", secret)
-    if plain and re.fullmatch(OUTSIDE_QUOTES, text[: found.start("quote")]):
-        return len(secret)
-    return 0 if re.search(r"\s", secret) else inert_length(secret)
+    @functools.cached_property
+    def _mentioned(self) -> set[str]:
+        return set(re.findall(MENTION, self._text, re.ASCII))
+
+    @functools.cached_property
+    def _executed(self) -> set[str]:
+        """Variables that are used as a command, or fed to an interpreter."""
+        piped = re.split(r"(?<=\|)(?= *(?:\w*sh|python|node|perl)\b)", self._text)[:-1]
+        fed = " ".join(before[-400:].rpartition("\n")[2] for before in piped)
+        return {*re.findall(AS_COMMAND, self._text, re.ASCII), *re.findall(MENTION, fed, re.ASCII)}
+
+    @functools.cached_property
+    def _unquoted_positions(self) -> set[int]:
+        positions, end, piece = set(), 0, re.compile(SHELL_PIECE)
+        while found := piece.match(self._text, end):
+            positions.add(end := found.end())
+        return positions
+
+    def maskable_length(self, found: re.Match[str], secret: str) -> int:
+        """How much of a secret ASSIGNMENT can be hidden without hiding code."""
+        reused = found["gap"] == "=" and found["name"] in self._mentioned
+        if reused and found["name"] in self._executed:
+            return 0
+        if not found["quote"] or inert_length(secret) == len(secret):
+            return inert_length(secret)
+        if ":" in found["gap"] and not re.search(SHELL_SYNTAX, secret):
+            return len(secret)
+        # Quoted text is mere data only where the quote really opens, no command is given it, and it is not used again.
+        before = self._text[max(0, found.start() - 300) : found.start()]
+        leads = re.search(r"(?:^|[;&|\n]|\s-e|\s--env) *(?:(?:export|env|\w+=\S*) +)*\Z", before)
+        plain = (leads or found["name"].startswith("--")) and not reused and not re.search(r"\$[({]|\\", secret)
+        if plain and found.start("quote") in self._unquoted_positions:
+            return len(secret)
+        return 0 if re.search(r"\s", secret) else inert_length(secret)
 
 
 def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
@@ -1495,9 +1558,10 @@ def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
     for words, pattern in SECRET_SHAPES:
         for found in re.finditer(pattern, text, re.ASCII) if any(word in lowered for word in words.split()) else ():
             yield found.start("secret"), inert_length(found["secret"]) if command else len(found["secret"])
+    script = ShellScript(text)
     for found in re.finditer(ASSIGNMENT, text, re.ASCII) if any(word in lowered for word in SECRET_WORDS) else ():
         start, length = found.start("quoted" if found["quote"] else "word"), secret_length(found, command)
-        yield start, maskable_length(found, text[start : start + length]) if command and length else length
+        yield start, script.maskable_length(found, text[start : start + length]) if command and length else length
 
 
 def mask(text: str, *, command: bool = False) -> str:
@@ -1548,7 +1612,7 @@ def fenced(code: str, language: str = "") -> str:
 
 
 INLINE = (
-    r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`))"
+    r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`))"
     r"|(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))"  # `table[key](x)` is no link
     r"\[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?(?: \"[^\"\n]*\")?\)"
     r"|(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
@@ -1703,9 +1767,9 @@ class Notice(NamedTuple):
     blocks: list[Block]
     footer: str = ""
     cut_note: str = ""  # shown if a block does not fit
-    buttons: tuple[tuple[str, str, str], ...] = ()  # action, label, URL
+    buttons: tuple[tuple[str, str, str], ...] = ()  # action, label, URL: what a text message shows for the controls
     as_text: bool = False
-    controls: tuple[Json, ...] = ()  # card elements that answer in the chat
+    controls: tuple[Json, ...] = ()  # a card's buttons and forms
     session: str = ""  # the one that a reply continues
     key: str = ""  # the same on every retry, so that an app posts it once
 
@@ -1734,16 +1798,6 @@ def block_element(block: Block, tables: int) -> Json:
     return {"tag": "div", "text": {**plain_text(shown), **small}}
 
 
-def button(action: str, label: str, behavior: Json) -> Json:
-    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
-    return {"tag": "button", "type": style, "text": plain_text(label), "behaviors": [behavior]}
-
-
-def button_row(buttons: list[Json]) -> Json:
-    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
-    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
-
-
 def card_message(notice: Notice) -> Json:
     elements: list[Json] = []
     last_markdown = next((block for block in reversed(notice.blocks) if block.kind == "markdown"), None)
@@ -1755,8 +1809,6 @@ def card_message(notice: Notice) -> Json:
             elements.append({"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]})
         else:
             elements += [{"tag": "markdown", "content": f"**{block.label}**"}, element] if block.label else [element]
-    if links := [button(name, label, {"type": "open_url", "default_url": url}) for name, label, url in notice.buttons]:
-        elements.append(button_row(links))
     elements += notice.controls
     if notice.footer:
         elements += [{"tag": "hr"}, block_element(Block("note", notice.footer), 0)]
@@ -1779,7 +1831,7 @@ def text_message(notice: Notice) -> Json:
         else:
             parts.append((f"{block.label}\n" if block.kind != "markdown" else "") + cut(block.text, block.limit))
     links = "\n".join(f"{label}: {url}" for _, label, url in notice.buttons)
-    parts += [say(notice.lang, "use_terminal") if notice.controls else links, notice.footer]
+    parts += [say(notice.lang, "use_terminal") if notice.controls and not links else links, notice.footer]
     text = "\n\n".join(part.strip("\n") for part in parts if part)
     return {"msg_type": "text", "content": {"text": without_mentions(text)}}
 
@@ -1992,7 +2044,11 @@ def send(notice: Notice, destination: Destination) -> Delivery:
         where, asked = without_addresses(notice.where), without_addresses(notice.asked)
         plainer = notice._replace(where=where, asked=asked, blocks=blocks)
         # Buttons must not outlive a cut that the longer spelling causes.
-        notice = plainer._replace(as_text=True) if notice.controls and not shows_whole(plainer) else plainer
+        notice = (
+            plainer._replace(as_text=True)
+            if shows_whole(notice) > shows_whole(plainer) and notice.controls
+            else plainer
+        )
         result = post("no-addresses", notice)
     if result.outcome == "refused" and destination.replaces:  # only a card can replace a card
         result = post("title", notice._replace(asked="", blocks=[]))
@@ -2310,7 +2366,7 @@ def plan_stop(hook: Hook, turn: Turn) -> Plan:
         return Plan(reason)
     blocks = []
     if turn.thinking and (limit := settings["STOP_THINKING_MAX_LENGTH"]):
-        thinking = mask(turn.thinking[: 2 * MAX_BODY_BYTES])
+        thinking = mask(turn.thinking[: min(limit, MAX_BODY_BYTES) + MAX_BODY_BYTES])  # the cut must split no secret
         blocks.append(Block("thinking", thinking, say(lang, "thinking"), folded=True, limit=limit))
     answer = mask(turn.text) or say(lang, "no_text")
     blocks.append(Block("markdown", answer, say(lang, "answer"), limit=settings["STOP_MESSAGE_MAX_LENGTH"]))

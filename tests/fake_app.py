@@ -35,7 +35,7 @@ class FeishuApp(StandIn):
         self.script = []  # (status, body, headers) for the next message calls
         self.unanswered = 0  # so many messages are posted, and their answers lost
         self.down = self.stalled = self.audits_addresses = False
-        self.limits_rate = True
+        self.limits_rate, self.latency = True, 0
         self.handshake_refusal = None
         self.messages, self.refusals, self.calls, self.arrivals, self.links = [], [], [], [], []
         self._by_uuid, self._lock = {}, threading.Lock()
@@ -49,6 +49,7 @@ class FeishuApp(StandIn):
         return sum(word in path for path, _ in self.calls)
 
     def respond(self, handler, raw):
+        time.sleep(self.latency)
         path = handler.path
         self.calls.append((f"{handler.command} {path}", time.monotonic()))
         if self.down:
@@ -161,13 +162,15 @@ class FeishuApp(StandIn):
     def link(self):
         return until(lambda: [link for link in self.links if link.open])[-1]
 
-    def push(self, kind, event, **splitting):
-        """Send an event and return its acknowledgement. Feishu waits three seconds for that."""
+    def post_event(self, kind, event, **splitting):
+        """Returns a function that waits for the acknowledgement."""
         link, name = self.link(), os.urandom(8).hex()
-        self.pushed_at = time.perf_counter()
         header = {"event_id": name, "event_type": kind, "app_id": APP_ID}
         link.send_event(name, {"schema": "2.0", "header": header, "event": event}, **splitting)
-        return until(lambda: link.acks.get(name))
+        return lambda: until(lambda: link.acks.get(name))
+
+    def push(self, kind, event, **splitting):
+        return self.post_event(kind, event, **splitting)()
 
     def action(self, card, label, **fields):
         """What pressing a button sends: with the fields of its own form, and no others."""
@@ -177,13 +180,17 @@ class FeishuApp(StandIn):
         assert set(fields) <= set(names)
         return {**action, "name": button["name"], "form_value": fields} if names else action
 
-    def click(self, card, label_or_action, user=OWNER, **fields):
-        """The toast. A card in the answer replaces the old one."""
+    def press(self, card, label_or_action, user=OWNER, **fields):
         action = label_or_action if isinstance(label_or_action, dict) else self.action(card, label_or_action, **fields)
         context = {"open_message_id": card.id, "open_chat_id": "oc_1"}
+        event = {"operator": {"open_id": user}, "action": action, "context": context}
+        return self.post_event("card.action.trigger", event)
+
+    def click(self, card, *arguments, **options):
+        """Press, and return the toast. A card in the answer replaces the old one."""
         self.link()
         card.clicking = True
-        ack = self.push("card.action.trigger", {"operator": {"open_id": user}, "action": action, "context": context})
+        ack = self.press(card, *arguments, **options)()
         assert ack["code"] == 200
         response = json.loads(base64.b64decode(ack["data"]))
         if "card" in response:

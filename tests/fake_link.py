@@ -108,11 +108,7 @@ class Link:
         headers = {pair[1][0].decode(): pair[2][0].decode() for pair in map(fields_of, fields[5])}
         if fields[4] == [1]:
             assert (fields[1], fields[2]) == ([300], [2**63 + 5]) and headers["biz_rt"].isdecimal()
-            self.acks[headers["message_id"]] = {
-                **json.loads(fields[8][0]),
-                "headers": headers,
-                "at": time.perf_counter(),
-            }
+            self.acks[headers["message_id"]] = {**json.loads(fields[8][0]), "headers": headers}
         elif headers["type"] == "ping":
             self.pings.append(time.monotonic())
             if not self.silent:

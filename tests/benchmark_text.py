@@ -1,0 +1,75 @@
+"""The `text` part of benchmark.py: the cost of each text rule on awkward input, which should grow linearly."""
+
+import os
+import random
+import sys
+import timeit
+
+sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+import claude_notify as cn
+
+SIZES = (10_000, 100_000, 1_000_000)
+PIECES = [
+    "a",
+    "key",
+    "token=",
+    "`",
+    "``",
+    "|",
+    "-",
+    "[",
+    "](",
+    "(",
+    "<",
+    '"',
+    "'",
+    " ",
+    "\n",
+    "?",
+    "http://",
+    "@",
+    "字",
+]
+rng = random.Random()
+TEXTS = {
+    "one long word": lambda size: "key" + "a" * size,
+    "one word of keys": lambda size: "key" * (size // 3),
+    "backticks": lambda size: "a" + "`" * size,
+    "ever longer backtick runs": lambda size: " ".join("`" * n for n in range(1, int((2 * size) ** 0.5))),
+    "pipes": lambda size: "|" * size,
+    "pipes and dashes on lines": lambda size: "|-" * (size // 4) + "\n" + "|-" * (size // 4) + "x",
+    "open links": lambda size: "[a](" * (size // 4),
+    "one long URL": lambda size: "https://a/" + "b=字" * (size // 3),
+    "assignments": lambda size: 'A_TOKEN="a b1234567" ' * (size // 21),
+    "many names": lambda size: "".join(f"K{n}_TOKEN=abc{n}def $K{n}_TOKEN;" for n in range(size // 38)),
+    "key headers": lambda size: "-----BEGIN PRIVATE KEY-----a" * (size // 28),
+    "blank lines": lambda size: "a" + " \n" * (size // 2) + "b",
+    "spaces": lambda size: "key |" + " " * size + "x",
+    "a random mix": lambda size: "".join(rng.choices(PIECES, k=size // 2)),
+}
+RULES = {
+    "masking": cn.mask,
+    "masking a command": lambda text: cn.mask(text, command=True),
+    "Markdown": lambda text: cn.safe_markdown(cn.split_fences(text), cn.MAX_TABLES),
+    "needs input": cn.find_request,
+}
+
+
+def milliseconds(rule, text):
+    return 1000 * min(timeit.repeat(lambda: rule(text), number=1, repeat=3))
+
+
+for name, rule in RULES.items():
+    rows = {}
+    for kind, make in TEXTS.items():
+        rows[kind] = []
+        for size in SIZES:  # a rule that is far from linear would not finish the next size
+            rows[kind].append(milliseconds(rule, make(size)) if max(rows[kind], default=0) < 500 else float("inf"))
+    slowest = max(rows, key=lambda kind: rows[kind][-1])
+    steepest = max(rows, key=lambda kind: rows[kind][-1] / rows[kind][-2] if rows[kind][-2] < 1e9 else 1e9)
+    times = " / ".join(f"{time:.1f}" for time in rows[slowest])
+    growth = rows[steepest][-1] / rows[steepest][-2]
+    print(f"{name:<18} slowest: {times} ms ({slowest}); steepest: {growth:.0f} times at 1 MB ({steepest})", flush=True)
+    if "-v" in sys.argv:
+        print(*(f"    {kind:<28} {' / '.join(f'{time:.1f}' for time in row)}" for kind, row in rows.items()), sep="\n")
