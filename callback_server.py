@@ -175,14 +175,26 @@ WORDING = {
     "unmuted": ("已恢复通知", "Cards are on"),
     "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
     "paired": ("已配对，请回到终端", "Paired. Back to the terminal"),
-    "running": ("已交给 Claude，答复稍后送到", "Claude has it. The answer follows"),
+    "running": (
+        "已交给 Claude（权限模式 {}），答复稍后送到",
+        "Claude has it, in permission mode {}. The answer follows",
+    ),
+    "stays_in_plan": (
+        "。从聊天里无法退出计划模式，要动手请回到电脑前",
+        ". A reply cannot leave plan mode: to start the work, go to the desk",
+    ),
+    "card_is_open": ("那张卡片还在等答复，请用它的按钮或表单", "that card still waits: use its buttons or its form"),
+    "out_of_sight": (
+        "服务在这条回复运行期间停止了。如果没有收到答复，{}",
+        "The server stopped while this ran. If no answer has come or comes: {}",
+    ),
     "queued": (
         "已排队：会话正忙或正等你处理请求，空闲后按顺序运行",
         "Queued: the session is busy or has a request open. Replies run in order once it is free",
     ),
     "not_run": ("没有运行：{}", "Not run: {}"),
     "at_the_desk": ("{}。回到电脑前继续：{}", "{}. To go on at the desk: {}"),
-    "run_failed": ("Claude 运行失败（退出码 {}）", "Claude's run failed (exit code {})"),
+    "run_failed": ("Claude 运行失败或被中断（退出码 {}）", "Claude's run failed or was interrupted (exit code {})"),
     "no_hook": ("Claude 已答复", "Claude has answered"),
     "arrived_late": (
         "这条消息迟到了 {}，如仍需要请重发",
@@ -327,6 +339,7 @@ class Request:
         self.action = ""  # the first answer
         self.ending = ""  # "answered", or why the hook left without one: a key of WORDING
         self.ended = threading.Event()
+        self.card: ChatCard | None = None  # in the chat, for as long as it may show buttons
         self._connection = connection
         self._first, self._speaking = threading.Lock(), threading.Lock()
 
@@ -421,6 +434,8 @@ CARRIED_OPTIONS = {
     "--no-chrome": 0,
 }
 
+MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
+
 
 class Session(NamedTuple):
     """Its environment holds keys, so this is never written to disk."""
@@ -435,6 +450,7 @@ class Session(NamedTuple):
     umask: int
     sandbox: str
     as_of: float
+    from_chat: bool
     pid: int  # of its Claude Code: 0 if there is none, -1 if it has a terminal that cannot be traced
 
 
@@ -464,14 +480,19 @@ def launch_options() -> list[str] | None:
     return options if all(word.startswith("--model") for word in options if word.startswith("--")) else None
 
 
-def permission_mode(hook: Hook) -> str:
-    """Failures and notifications do not say, but the transcript does."""
-    if mode := hook.field("permission_mode"):
-        return mode
-    for line in core.lines_backwards(hook.transcript, core.CALL_SEARCH_BYTES):
-        if b'"permissionMode"' in line and (mode := string(core.parse_object(line).get("permissionMode"))):
-            return mode
-    return "default"
+def recorded_mode(transcript: Path, after: float = -1) -> str:
+    """The permission mode that the transcript last names, or "" if that was not `after` a given time."""
+    for line in core.lines_backwards(transcript, core.CALL_SEARCH_BYTES):
+        entry = core.parse_object(line) if b'"permissionMode"' in line else {}
+        if (mode := string(entry.get("permissionMode"))) and (after < 0 or "timestamp" in entry):
+            return mode if (core.stamp(entry) or 0) > after else ""
+    return ""
+
+
+def current_mode(session: Session) -> str:
+    """A later turn may be narrower, and not yet have told us: its card can be held for minutes."""
+    modes = filter(None, [session.mode, recorded_mode(Path(session.transcript), session.as_of)])
+    return min(modes, key=lambda mode: MODES.index(mode) if mode in MODES else -1)
 
 
 def sandbox_id() -> str:
@@ -483,17 +504,19 @@ def sandbox_id() -> str:
 
 def session_of(hook: Hook) -> Session:
     os.umask(umask := os.umask(0o077))
+    mode = "" if hook.field("agent_id") else hook.field("permission_mode")  # a subagent may have its own
     return Session(
         id=hook.session,
-        folder=str(hook.settings.project.absolute()),
+        folder=str(hook.folder),
         transcript=str(hook.transcript),
         environment={name: value for name, value in os.environ.items() if not re.fullmatch(RUN_VARIABLES, name)},
         command=hook.settings["CLAUDE_COMMAND"],
         options=launch_options(),
-        mode=permission_mode(hook),
+        mode=mode or recorded_mode(hook.transcript) or "default",
         umask=umask,
         sandbox=sandbox_id(),
         as_of=hook.fired,
+        from_chat=hook.from_chat,
         pid=core.claude_pid() or -core.is_interactive(),
     )
 
@@ -639,6 +662,11 @@ def call_or_start_server(message: Json) -> tuple[socket.socket, Json]:
     return answer
 
 
+def start_tidying(project: str) -> None:
+    """A server that is gone has left in the outbox what its cards and replies should be told. A worker sends it."""
+    core.start_worker(core.encode({"hook_event_name": "ServerStopped", "cwd": project}))
+
+
 def order_server(message: Json) -> Json:
     connection, reply = call_or_start_server(message)
     connection.close()
@@ -713,10 +741,10 @@ class WaitingHook:
     def _ask_in_chat(self) -> socket.socket:
         """The server sends this card, since it is still there to change it when Claude Code has killed us."""
         hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
-        assert hook.settings.destination
+        assert hook.settings.app
         core.mark(core.session_mark(hook.session, "carded"))
         notice = core.notice_fields(core.permission_notice(hook, grant_blocks(hook.event, lang)))
-        chat = chat_fields(hook.settings.destination, lang, hook)
+        chat = chat_fields(hook.settings.app, lang, hook)
         return call_or_start_server({"do": "register", "event": hook.event, "notice": notice, **chat})[0]
 
     def _ask_on_page(self) -> socket.socket:
@@ -793,8 +821,8 @@ class WaitingHook:
             core.start_worker(self._raw_event)
         elif ending in ("answered", "unsure", "terminal", "gone"):
             self._watch.uncover()
-        elif ending == "stopped" and self._in_chat:  # a worker finds the card's last state in the outbox
-            core.start_worker(core.encode({"hook_event_name": "ServerStopped", "cwd": self._hook.field("cwd")}))
+        elif ending == "stopped" and self._in_chat:
+            start_tidying(self._hook.field("cwd"))
         said = {"answered": "answered from Feishu", "terminal": "settled in the terminal", "gone": "Claude Code let go"}
         said["stopped"] = "the server went away"
         core.log(f"stopped waiting: {said.get(ending, ending)}", self._hook)
@@ -1245,6 +1273,7 @@ DEFAULT_PING_SECONDS = 120
 LONGEST_PAUSE = 120  # between attempts to connect
 STEADY_SECONDS = 10  # a connection that lasted this long resets the back-off
 CLOCK_CHECK_SECONDS = 5
+LET_THROUGH = "a proxy or firewall must let WebSocket connections to Feishu through"
 
 
 class Endpoint(NamedTuple):
@@ -1283,9 +1312,33 @@ def open_websocket(url: str) -> socket.socket:
         if status != "101" or headers["Sec-WebSocket-Accept"] != websocket_accept(key):
             code = headers.get("handshake-autherrcode", "")[:12]
             cure = core.REMEDIES.get(int(code)) if code.isdecimal() else ""
-            raise Problem(f"{core.host_of(url)} refused the long connection (HTTP {status}) {cure or code}")
+            said = cure or f"{headers.get('handshake-msg', '')[:100]} {code}".strip() or LET_THROUGH
+            raise Problem(f"{core.host_of(url)} refused the long connection (HTTP {status}): {said}")
         on_failure.pop_all()
     return connection
+
+
+class Network:
+    """Sessions may disagree about proxies and certificates. What works is kept, and the other is tried if it fails."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._other: dict[str, str] | None = None
+
+    def offer(self, variables: dict[str, str]) -> None:
+        with self._lock:
+            self._other = self._other if variables == network_variables() else variables
+
+    def switch(self) -> None:
+        with self._lock:
+            if (chosen := self._other) is not None:
+                self._other = network_variables()
+                for name in self._other.keys() - chosen.keys():
+                    del os.environ[name]
+                os.environ.update(chosen)
+
+
+NETWORK = Network()
 
 
 class Link:
@@ -1298,13 +1351,19 @@ class Link:
         self._handle, self._on_connect = handle, on_connect
         self._clock_offset = 0.0
         self._ping_seconds: float = DEFAULT_PING_SECONDS
-        self._needed = threading.Event()
+        self._needed, self._closed = threading.Event(), False
 
     def start(self) -> None:
         threading.Thread(target=self._keep_connected, daemon=True).start()
 
-    def need(self, app: Destination) -> None:
-        """A card is going out: if we are between attempts, try now."""
+    def close(self) -> None:
+        self._closed = True
+
+    def need(self, app: Destination, network: dict[str, str]) -> None:
+        """A card is going out: if we are between attempts, try now, and as its session would."""
+        NETWORK.offer(network)
+        if not self.connected and network != network_variables():
+            NETWORK.switch()
         self.app, self.problem = app, ""
         self._needed.set()
 
@@ -1312,9 +1371,9 @@ class Link:
         """By Feishu's clock, which is the one that stamps its messages."""
         return time.time() + self._clock_offset
 
-    def _keep_connected(self) -> NoReturn:
+    def _keep_connected(self) -> None:
         pause, logged = 1.0, ""
-        while True:
+        while not self._closed:
             self._needed.clear()
             began = time.monotonic()
             try:
@@ -1322,10 +1381,12 @@ class Link:
             except Exception as error:
                 told = isinstance(error, (Problem, OSError)) and not isinstance(error, HTTPException)
                 self.problem = str(error) if told else type(error).__name__  # others might quote the URL
+            if not self.connected and not self._needed.is_set():
+                NETWORK.switch()
             if self.connected and time.monotonic() > began + STEADY_SECONDS:
                 pause, logged = 1, ""
             self.connected = False
-            if self.problem != logged:
+            if self.problem != logged and not self._closed:
                 core.log(f"long connection of {self.app.app_id}: {self.problem}; reconnecting")
                 logged = self.problem
             self._needed.wait(pause * (0.5 + secrets.randbelow(50) / 100))
@@ -1359,7 +1420,7 @@ class Link:
         """Until the peer closes. Pings it meanwhile, and raises Problem once it cannot be trusted to be there."""
         reader, heard, pinged = WebSocketReader(), time.monotonic(), float("-inf")
         clock = time.time() - time.monotonic()
-        while True:
+        while not self._closed:
             if time.monotonic() >= pinged + self._ping_seconds:
                 pinged = time.monotonic()
                 self._send(connection, BINARY, ping)
@@ -1442,11 +1503,12 @@ def chat_controls(request: Request) -> tuple[Json, ...]:
         controls.append({"tag": "form", "name": "answers", "elements": [*fields, submit]})
     elif approvals:
         controls.append(button_row([chat_button(request, action) for action in approvals]))
-    if refusals := [
-        chat_button(request, action, submits=True) for action in request.actions if action not in APPROVALS
-    ]:
-        reason = text_input("reason", reason_label(request.event, request.lang))
-        controls.append({"tag": "form", "name": "refusal", "elements": [reason, button_row(refusals)]})
+    if "deny" in request.actions:
+        fields = [text_input("reason", reason_label(request.event, request.lang))]
+        controls.append(
+            {"tag": "form", "name": "refusal", "elements": [*fields, chat_button(request, "deny", submits=True)]}
+        )
+        controls.append(chat_button(request, "interrupt"))  # outside the form: Claude Code drops its reason
     return tuple(controls)
 
 
@@ -1470,14 +1532,19 @@ class ChatCard:
     """A request's card, from its sending until it shows the outcome."""
 
     def __init__(self, request: Request, notice: Notice, app: Destination) -> None:
-        self._request, self._app = request, app
+        self._request, self.app, self.message_id = request, app, ""
+        self._parcel: core.Parcel | None = None
         self._grants = say(request.lang, "grants", request.actions.get("always"))
         self._questions = core.questions_of(request.event)
         self._approved = "was_answered" if self._questions else "was_approved"
         self._approved = self._approved if "tool_name" in request.event else "was_confirmed"
         self._typed: list[str] = []
         self._quiet = Deadline(0)  # Feishu undoes an update that overlaps with the answer to a click
-        self.notice = self._with_controls(notice._replace(cut_note=""))
+        self.notice = self._with_controls(notice._replace(cut_note="", key=core.digest(request.token)))
+
+    @property
+    def waits(self) -> bool:
+        return not self._request.ending
 
     def _with_controls(self, notice: Notice) -> Notice:
         """Nothing can be approved here that the card does not show."""
@@ -1507,29 +1574,37 @@ class ChatCard:
             *(notice.blocks if granted else self._without_grants(notice.blocks)),
         ]
         headline = f"{say(request.lang, outcome)} · {notice.headline}"
-        return notice._replace(headline=headline, colour=colour, blocks=blocks, controls=(), session="")
+        return notice._replace(headline=headline, colour=colour, blocks=blocks, controls=(), awaited=True)
 
-    def send_and_close(self) -> None:
-        request = self._request
+    def _send(self) -> None:
+        """Also tells the hook, but only once the card's last state is safe in the outbox."""
         result = core.Delivery("broken", "an error of ours")
         try:
-            result = core.deliver(self.notice, self._app, wanted=lambda: not request.ending)
-            if live := result.outcome == "sent" and result.card is not None:
-                self.notice, route = result.card or self.notice, self._app._replace(replaces=result.message_id)
-                parcel = core.Parcel.new()
-                parcel.write(self._closed("stopped"), route, time.time())  # for another to send, should we die
+            result = core.deliver(self.notice, self.app, wanted=lambda: not self._request.ending)
+            if result.may_have_arrived and self._request.ending:  # the same key finds out which message it is
+                result = core.deliver(self._closed(self._request.ending), self.app)
+            elif result.outcome == "sent" and result.card:
+                self.notice = result.card
+            if result.card and result.message_id:
+                self.message_id, self._parcel = result.message_id, core.Parcel.new()
+                self._parcel.write(self._closed("stopped"), self.app._replace(replaces=self.message_id), time.time())
         finally:
             plain = result.outcome == "sent" and not result.card
-            request.tell_hook({"delivery": "plain" if plain else result.outcome, "detail": result.detail})
-        if live and result.message_id:
-            request.ended.wait()
-            while self._quiet.left():
-                time.sleep(self._quiet.left())
-            # Also after a click, whose answer carried the new card: nothing tells us that it arrived.
-            if (closing := parcel.deliver(self._closed(request.ending), route, time.time())).outcome != "sent":
-                core.log(f"a card still shows its buttons: {closing.detail}")
-        elif live:
-            parcel.discard()
+            self._request.tell_hook({"delivery": "plain" if plain else result.outcome, "detail": result.detail})
+
+    def send_and_close(self) -> None:
+        self._send()
+        self._request.ended.wait()
+        while self._quiet.left():
+            time.sleep(self._quiet.left())
+        if self._parcel:  # also after a click, whose answer carried the new card: nothing says that it arrived
+            route = self.app._replace(replaces=self.message_id)
+            if (
+                result := self._parcel.deliver(self._closed(self._request.ending), route, time.time())
+            ).outcome != "sent":
+                core.log(f"a card may still show its buttons: {result.detail}")
+                return
+        self._request.card = None
 
     def click(self, action: str, form: Form) -> Json:
         request = self._request
@@ -1588,28 +1663,29 @@ class Reply:
     """A message from the owner, who is told what became of it even if this server dies first."""
 
     def __init__(self, message: Json, app: Destination, lang: str) -> None:
-        self.text, self.lang = message_text(message), lang
+        self.text, self.lang, self.owner = message_text(message), lang, app.owner
         self.quoted = list(filter(None, [string(message.get("parent_id")), string(message.get("root_id"))]))
         self._route = app._replace(reply_to=message["message_id"])
-        self._unrun = core.Parcel.new()
-        self._unrun.write(self._notice(say(lang, "not_run", say(lang, "interrupted"))), self._route, time.time())
+        self._parcel = core.Parcel.new()
+        self.if_we_die(say(lang, "not_run", say(lang, "interrupted")))
 
     def _notice(self, line: str, *blocks: Block) -> Notice:
         key = core.digest(self._route.reply_to, line)
-        return Notice(self.lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, key=key)
+        return Notice(self.lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, awaited=True, key=key)
 
-    def leave_queue(self) -> None:
-        self._unrun.discard()
+    def if_we_die(self, line: str) -> None:
+        self._parcel.write(self._notice(line), self._route, time.time())
 
-    def confirm(self, key: str) -> None:
-        core.deliver(self._notice(say(self.lang, key)), self._route, 60)
+    def confirm(self, line: str) -> None:
+        core.deliver(self._notice(line), self._route, 60)
 
-    def conclude(self, line: str, *blocks: Block) -> None:
-        core.log(f"a reply from Feishu: {line}")
-        parcel = core.Parcel.new()
-        parcel.write(notice := self._notice(line, *blocks), self._route, time.time())
-        self.leave_queue()
-        parcel.deliver(notice, self._route, time.time())
+    def conclude(self, line: str = "", *blocks: Block) -> None:
+        """With a last word, unless a card has said it."""
+        if line:
+            core.log(f"a reply from Feishu: {line}")
+            self._parcel.deliver(self._notice(line, *blocks), self._route, time.time())
+        else:
+            self._parcel.discard()
 
 
 def changed_gateway(session: Session) -> str:
@@ -1693,16 +1769,16 @@ class Conversation:
         reply, patience = self.waiting[0], Deadline(time.time() + core.DAY)
         while is_busy(self.session) and patience.left():
             time.sleep(2 * core.POLL_SECONDS)
-        session = self.session
+        session = self.session._replace(mode=current_mode(self.session))
         if why := obstacle(session, reply.lang) if patience.left() else say(reply.lang, "still_busy"):
             return functools.partial(reply.conclude, say(reply.lang, "not_run", why))
         run_id = str(uuid.uuid4()) if is_open(session) else session.id
         transcript = Path(session.transcript).with_name(f"{run_id}.jsonl")
-        self.session = session._replace(id=run_id, transcript=str(transcript), pid=0)
+        self.session = session._replace(id=run_id, transcript=str(transcript), pid=0, as_of=time.time())
         reports = [core.MARKS / core.session_mark(run_id, event) for event in ("Stop", "StopFailure")]
         for report in reports:
             core.remove(report)
-        reply.leave_queue()
+        reply.if_we_die(say(reply.lang, "out_of_sight", core.resume_command(run_id, session.folder)))
         core.log(f"a reply from Feishu: running in {run_id[:8]}")
         try:
             code, output = run_claude(session, run_id, reply.text)
@@ -1714,7 +1790,7 @@ class Conversation:
         while not (reported := reports[bool(code)].exists()) and patience.left():
             time.sleep(0.05)
         if reported:
-            return lambda: None
+            return reply.conclude
         line = say(reply.lang, "run_failed", code) if code else say(reply.lang, "no_hook")
         pick_up = core.say(reply.lang, "pick_up", core.resume_command(self.session.id, session.folder))
         blocks = [Block("markdown", core.mask(output), limit=5000), Block("note", pick_up)]
@@ -1732,16 +1808,22 @@ class Conversations:
     def remember(self, name: str, session: Session) -> None:
         """A session that speaks again after a fork has moved on: its cards no longer lead to that fork."""
         with self._lock:
-            if name in self._by_id and session.as_of < self._by_id[name].session.as_of <= time.time():
-                return  # from a worker that was held up
+            if current := self._by_id.get(name):
+                held_up = session.as_of < current.session.as_of <= time.time()
+                if held_up or (current.waiting and current.session.id != session.id):  # one queue, in one order
+                    return
             known = next((each for each in self._by_id.values() if each.session.id == session.id), None)
-            if known and session.options is None:
+            if known and session.options is None and session.from_chat:
                 session = session._replace(options=known.session.options)
             self._by_id.pop(name, None)
             self._by_id[name] = known or Conversation(session)
             self._by_id[name].session = session
             if len(self._by_id) > MAX_SESSIONS:
                 del self._by_id[next(iter(self._by_id))]
+
+    def has_replies(self) -> bool:
+        with self._lock:
+            return any(conversation.waiting for conversation in self._by_id.values())
 
     def sessions(self) -> dict[str, Json]:
         with self._lock:
@@ -1752,7 +1834,9 @@ class Conversations:
         patience = Deadline(time.time() + 2)
         while True:
             cards = [core.read_state(core.MESSAGES / core.digest(quoted)) for quoted in reply.quoted]
-            name = next(filter(None, (string(card.get("session")) for card in cards)), "")
+            name = next(
+                filter(None, (string(card.get("session")) for card in cards if card.get("owner") == reply.owner)), ""
+            )
             if name in self._by_id or not patience.left():
                 return name, self._by_id.get(name)
             time.sleep(0.05)
@@ -1769,7 +1853,9 @@ class Conversations:
             if (ahead := len(conversation.waiting)) >= MAX_QUEUED_REPLIES:
                 return say(reply.lang, "too_many", ahead)
             conversation.waiting.append(reply)
-        self._start_job(functools.partial(reply.confirm, "queued" if ahead or busy else "running"))
+        mode = current_mode(conversation.session)
+        receipt = say(reply.lang, "queued" if ahead or busy else "running", mode)
+        self._start_job(functools.partial(reply.confirm, receipt + say(reply.lang, "stays_in_plan") * (mode == "plan")))
         if not ahead:
             self._start_job(functools.partial(self._work_through, conversation))
         return ""
@@ -1786,60 +1872,67 @@ class Conversations:
 # --- 11. Chat --------------------------------------------------------------------------------------------------------
 
 LATE_SECONDS = 600
+UNSAVED = "the command line"  # the source of an app that set-up is still trying out
 
 
-def owner_on_file(app: Destination) -> str:
+def is_still_named(app: Destination) -> bool:
+    """False once the user has taken an app or its owner out of their .env, whatever a running hook remembers."""
+    if Path(app.source) not in map(Path, core.USER_ENV_FILES):
+        return True
     with contextlib.suppress(Problem):
-        if Path(app.source) in map(Path, core.USER_ENV_FILES):
-            return core.parse_env(core.read_env_text(Path(app.source)))[0].get("FEISHU_OWNER_ID", "")
-    return ""
+        on_file = core.Source("", core.parse_env(core.read_settings_file(Path(app.source)))[0])
+        return (on_file.get("FEISHU_APP_ID"), on_file.get("FEISHU_OWNER_ID")) == (app.app_id, app.owner)
+    return False
+
+
+def is_owner(user: object, app: Destination) -> bool:
+    return bool(app.owner) and mapping(user).get("open_id") == app.owner and is_still_named(app)
 
 
 class Chat:
-    """One app: its long connection, its open cards and its sessions. Only its owner is obeyed."""
+    """One app: its long connection, its open cards and its sessions. Only an owner is obeyed."""
 
     def __init__(self, app: Destination, requests: Requests) -> None:
         self.link = Link(app, self._handle, self._catch_up)
         self.conversations = Conversations(requests.start_job)
+        self.apps: dict[str, Destination] = {}  # by source, since a project may name another owner
+        self.open_cards: list[ChatCard] = []
         self.lang = "zh"
         self.paired = ""  # who sent the pairing code
-        self._pairing_code = self._owner_on_file = ""
+        self._pairing_code = ""
         self._requests = requests
-        self._cards: dict[str, ChatCard] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work_through_inbox, daemon=True).start()
-        self.link.start()
 
     def update(self, app: Destination, message: Json) -> None:
-        self.lang, self._owner_on_file = message["lang"], owner_on_file(app)
-        self._pairing_code, self.paired = message.get("pairing_code", ""), ""
+        is_new = not self.apps
+        self.apps = {**{source: each for source, each in self.apps.items() if source != UNSAVED}, app.source: app}
+        self.lang, self._pairing_code, self.paired = message["lang"], message.get("pairing_code", ""), ""
         for name, session in message["sessions"].items():
             self.conversations.remember(name, Session(**session))
-        self.link.need(app)
+        self.link.need(app, message["network"])
+        if is_new:
+            self.link.start()
 
-    def ask(self, request: Request, notice: Notice) -> None:
-        card = self._cards[request.token] = ChatCard(request, notice, self.link.app)
+    def is_retired(self) -> bool:
+        """An app that is no longer ours must be let go: another computer may be waiting for its events."""
+        return not (self.open_cards or self.conversations.has_replies() or any(map(is_still_named, self.apps.values())))
 
+    def ask(self, request: Request, notice: Notice, app: Destination) -> None:
         def attend() -> None:
             try:
                 card.send_and_close()
             finally:
-                del self._cards[request.token]
+                self.open_cards.remove(card)
 
+        card = request.card = ChatCard(request, notice, app)
+        self.open_cards.append(card)
         self._requests.start_job(attend)
 
-    def has_open_cards(self) -> bool:
-        return bool(self._cards)
-
     def _catch_up(self) -> None:
-        """Being connected again, send what could not be sent, and close the cards of a server that died."""
-        self._requests.start_job(lambda: core.flush_outbox([self.link.app] if self.link.app.owner else []))
-
-    def _is_owner(self, user: object) -> bool:
-        """An owner who was taken out of .env loses their say at once."""
-        app = self.link.app
-        named = bool(app.owner) and owner_on_file(app) == self._owner_on_file
-        return named and mapping(user).get("open_id") == app.owner
+        """Send what could not be sent, and close the cards of a server that died."""
+        apps = [app for app in self.apps.values() if app.owner and is_still_named(app)]
+        self._requests.start_job(lambda: core.flush_outbox(apps, successors=False))
 
     def _handle(self, payload: Json) -> Json | None:
         """In the link's thread, so nothing here waits for the network."""
@@ -1851,14 +1944,19 @@ class Chat:
             self._take_message(mapping(sender.get("sender_id")), message)
         return None
 
+    def _app_of(self, user: object) -> Destination | None:
+        return next((app for app in self.apps.values() if is_owner(user, app)), None)
+
     def _take_click(self, event: Json) -> Json:
-        if not self._is_owner(event.get("operator")):
+        token, action, form = clicked(mapping(event.get("action")))
+        request = self._requests.find(token)
+        card = request.card if request else None
+        if not (is_owner(event.get("operator"), card.app) if card else self._app_of(event.get("operator"))):
             core.log("ignored a click that is not the owner's")
             return toast("error", say(self.lang, "not_owner"))
-        token, action, form = clicked(mapping(event.get("action")))
-        if card := self._cards.get(token):
+        if card:
             return card.click(action, form)
-        if (request := self._requests.find(token)) and request.ending:
+        if request and request.ending:
             return toast("warning", request.describe_ending())
         return toast("warning", say(self.lang, "not_here", core.host_name()))
 
@@ -1867,7 +1965,7 @@ class Chat:
             self._pairing_code, self.paired = "", string(sender.get("open_id"))
             self._conclude(Reply(message, self.link.app, self.lang), say(self.lang, "paired"))
             return
-        if not self._is_owner(sender):
+        if not (app := self._app_of(sender)):
             core.log("ignored a message that is not the owner's")
             return
         refusal = ""
@@ -1880,7 +1978,7 @@ class Chat:
         sent = str(message.get("create_time"))[:15]
         if (delay := self.link.now() - int(sent) / 1000 if sent.isdecimal() else 0) > LATE_SECONDS:
             refusal = say(self.lang, "arrived_late", core.duration(delay))
-        self._inbox.put(functools.partial(self._obey, Reply(message, self.link.app, self.lang), refusal))
+        self._inbox.put(functools.partial(self._obey, Reply(message, app, self.lang), refusal))
 
     def _work_through_inbox(self) -> NoReturn:
         while True:
@@ -1895,8 +1993,14 @@ class Chat:
             self._conclude(reply, self._switch_mute(command[1].lower(), command[2] or core.DEFAULT_MUTE))
         elif not command and not reply.quoted:
             self._conclude(reply, say(reply.lang, "hint"))
-        elif why := refusal or (self.conversations.submit(reply) if reply.text else say(reply.lang, "not_text")):
+        elif why := refusal or self._pass_on(reply):
             self._conclude(reply, say(reply.lang, "not_run", why))
+
+    def _pass_on(self, reply: Reply) -> str:
+        """Returns why not. Words to a waiting card are no decision, and would be stale by the time they ran."""
+        if any(card.message_id == reply.quoted[0] and card.waits for card in list(self.open_cards)):
+            return say(reply.lang, "card_is_open")
+        return self.conversations.submit(reply) if reply.text else say(reply.lang, "not_text")
 
     def _switch_mute(self, command: str, length: str) -> str:
         try:
@@ -1907,6 +2011,7 @@ class Chat:
             return say(self.lang, "mute_usage")
         except (Problem, OSError) as problem:
             return say(self.lang, "not_run", problem)
+        self._catch_up()
         return say(self.lang, "unmuted")
 
 
@@ -1966,7 +2071,7 @@ class HookHandler(socketserver.BaseRequestHandler):
             self.request.settimeout(None)
             if chat:
                 core.mark(core.LAST_CARD)
-                chat.ask(request, core.notice_from(message["notice"]))
+                chat.ask(request, core.notice_from(message["notice"]), Destination(**message["app"]))
             message.clear()
             ending = string(receive_line(self.request).get("ending"))
         finally:
@@ -1984,7 +2089,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
         self.requests = Requests()
         self.last_used = time.monotonic()
         self._pages: dict[tuple[str, int], PageServer] = {}
-        self._chats: dict[str, Chat] = {}
+        self._chats: dict[tuple[str, str], Chat] = {}
         self._version = installed_version()
         self._leaving = False
         self._lock = core.open_private(core.STATE / "server.lock", "ab")
@@ -2022,13 +2127,9 @@ class Server(socketserver.ThreadingUnixStreamServer):
         return address.page(listener.server_address[1])
 
     def chat_for(self, message: Json) -> Chat:
-        # The latest session knows best how to reach Feishu: the computer may have moved since we started.
-        for name in network_variables().keys() - message["network"].keys():
-            del os.environ[name]
-        os.environ.update(message["network"])
         app = Destination(**message["app"])
-        if not (chat := self._chats.get(core.fingerprint(app))):
-            chat = self._chats[core.fingerprint(app)] = Chat(app, self.requests)
+        if not (chat := self._chats.get((app.url, app.app_id))):
+            chat = self._chats[app.url, app.app_id] = Chat(app, self.requests)
         chat.update(app, message)
         return chat
 
@@ -2059,9 +2160,11 @@ class Server(socketserver.ThreadingUnixStreamServer):
             for request in self.requests.waiting.values():
                 request.dismiss_hook()
         patience = Deadline(time.time() + CLOSING_SECONDS)
-        while any(chat.has_open_cards() for chat in self._chats.values()) and patience.left():
+        while any(chat.open_cards for chat in self._chats.values()) and patience.left():
             time.sleep(0.02)
         core.remove(SOCKET_NAME)
+        if any(chat.conversations.has_replies() for chat in self._chats.values()):
+            start_tidying(str(core.HOME))
         os._exit(0)
 
     def _hand_over(self) -> NoReturn:
@@ -2071,8 +2174,9 @@ class Server(socketserver.ThreadingUnixStreamServer):
             page.server_close()
         self._lock.close()
         for chat in self._chats.values():
-            fields = {**chat_fields(chat.link.app, chat.lang), "sessions": chat.conversations.sessions()}
-            run_logged(functools.partial(order_server, {"do": "listen", **fields}))
+            for app in chat.apps.values():
+                fields = {**chat_fields(app, chat.lang), "sessions": chat.conversations.sessions()}
+                run_logged(functools.partial(order_server, {"do": "listen", **fields}))
         os._exit(0)
 
     def run(self, linger: float) -> NoReturn:
@@ -2083,6 +2187,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
         with self.requests.changed:
             while self._leaving or ((needed := self._is_needed(linger)) and not self.is_leaving()):
                 self.requests.changed.wait(None if not self._is_idle() else 60 if self._chats else 2)
+                for key in [key for key, chat in self._chats.items() if not self._leaving and chat.is_retired()]:
+                    self._chats.pop(key).link.close()
             self._leaving = True
         if needed and self._chats and all(installed_version()):
             self._hand_over()
@@ -2109,13 +2215,14 @@ REGISTRATION_ERRORS = {
     "access_denied": "The request was refused. If your admin allows no apps, use setup --webhook URL",
     **dict.fromkeys(["expired_token", "invalid_grant"], "The link has expired. Run setup --app again"),
 }
+FEISHU_HOSTS = r"^(https://\w+\.)(?:feishu\.cn|larksuite\.com)$"
 MAKE_BY_HAND = "Make one in the developer console, then run setup --app-id ID"
 
 
 def on_brand(url: str, brand: object) -> str:
     """One of Feishu's addresses as Lark's, or the reverse. Private deployments stay as they are."""
     domain = {"lark": "larksuite.com", "feishu": "feishu.cn"}.get(string(brand))
-    return re.sub(r"^(https://\w+\.)(?:feishu\.cn|larksuite\.com)$", rf"\g<1>{domain}", url) if domain else url
+    return re.sub(FEISHU_HOSTS, rf"\g<1>{domain}", url) if domain else url
 
 
 def registration_step(accounts: str, **fields: str) -> Json:
@@ -2144,11 +2251,13 @@ def open_in_browser(link: str) -> None:
 def await_registration(accounts: str, begun: Json) -> Json:
     interval = core.number(begun.get("interval")) or 5
     deadline = Deadline(time.time() + (core.number(begun.get("expires_in") or begun.get("expire_in")) or 600))
-    brand = None
+    brand, failure = None, None
     while deadline.left():
-        reply: Json = {}
-        with contextlib.suppress(OSError):  # the app may exist by now, so a hiccup must not lose it
-            reply = registration_step(on_brand(accounts, brand), action="poll", device_code=begun["device_code"])
+        try:
+            poll = {"action": "poll", "device_code": begun["device_code"]}
+            reply, failure = registration_step(on_brand(accounts, brand), **poll), None
+        except OSError as hiccup:  # the app may exist by now, and must not be lost
+            reply, failure = {}, hiccup
         user, error = mapping(reply.get("user_info")), string(reply.get("error"))
         if string(reply.get("client_id")) and string(reply.get("client_secret")):
             return {**reply, "user_info": {"tenant_brand": brand, **user}}
@@ -2159,16 +2268,13 @@ def await_registration(accounts: str, begun: Json) -> Json:
             raise Problem(REGISTRATION_ERRORS.get(error) or f"Feishu made no app ({visible(error)}). {MAKE_BY_HAND}")
         interval += 5 * (error == "slow_down")
         time.sleep(min(interval, deadline.left()))
-    raise Problem(REGISTRATION_ERRORS["expired_token"])
+    raise failure or Problem(REGISTRATION_ERRORS["expired_token"])
 
 
 def register_app(settings: Settings) -> Destination:
     accounts = settings["FEISHU_ACCOUNTS_URL"]
     kind = {"archetype": "PersonalAgent", "auth_method": "client_secret", "request_user_info": "open_id"}
-    try:
-        begun = registration_step(accounts, action="begin", **kind)
-    except OSError as error:
-        raise Problem(f"{error}. Check the network and HTTPS_PROXY, then try again") from None
+    begun = registration_step(accounts, action="begin", **kind)
     link = string(begun.get("verification_uri_complete"))
     if not (re.fullmatch(r"https?://[!-~]+", link) and string(begun.get("device_code"))):
         raise Problem(f"{core.host_of(accounts)} does not offer to create an app. {MAKE_BY_HAND}")
@@ -2179,15 +2285,6 @@ def register_app(settings: Settings) -> Destination:
     return Destination(url, made["client_secret"], "", made["client_id"], string(made["user_info"].get("open_id")))
 
 
-def check_credentials(app: Destination) -> None:
-    try:
-        token = core.app_token(app)
-    except OSError as error:
-        raise Problem(f"{error}. Check the network and HTTPS_PROXY, then try again") from None
-    if not isinstance(token, str):
-        raise Problem(token.detail)
-
-
 def checked_id(text: str, prefix: str, option: str) -> str:
     try:
         return core.feishu_id(prefix)(text.strip())
@@ -2196,30 +2293,29 @@ def checked_id(text: str, prefix: str, option: str) -> str:
 
 
 def save_app(app: Destination) -> Destination:
-    path = core.HOME / ".env"
+    """Where it was set, if that is a file of the user's."""
+    path = Path(app.source) if app.source in map(str, map(Path, core.USER_ENV_FILES)) else core.HOME / ".env"
     core.save_variables(path, dict(zip(core.APP_SETTINGS, (app.url, app.secret, app.app_id, app.owner))))
     print(f"Saved app {app.app_id} in {path}.", flush=True)
     return app._replace(source=str(path))
 
 
-def chosen_app(settings: Settings, options: Json) -> Destination:
-    """The app that the options name, or the one that is set up, or a new one."""
-    apps = [each for each in settings.destinations if each.app_id] + settings.ownerless_apps
+def given_app(settings: Settings, options: Json) -> Destination | None:
+    """The app that the options name, or the one that is set up, with what the options change."""
+    apps = [each for each in settings.destinations if each.app_id] + settings.unfinished_apps
     secret, owner = string(options.get("secret")).strip(), string(options.get("owner"))
-    owner = owner and checked_id(owner, "ou_", "--owner")
     if options.get("app_id"):
-        app_id = checked_id(options["app_id"], "cli_", "--app-id")
-        known = next((app for app in apps if app.app_id == app_id), Destination(settings["FEISHU_BASE_URL"]))
-        app = known._replace(app_id=app_id, secret=secret or known.secret, owner=owner or known.owner)
-        if not app.secret:
-            raise Problem("Give the app's secret too, with --secret or on a terminal")
+        named = Destination(settings["FEISHU_BASE_URL"], app_id=checked_id(options["app_id"], "cli_", "--app-id"))
+        app = next((app for app in apps if app.app_id == named.app_id), named)
     elif apps and not options.get("new"):
-        print(f"Using {apps[0]}. To create another: setup --app --new", flush=True)
-        app = apps[0]._replace(secret=secret or apps[0].secret, owner=owner or apps[0].owner)
+        print(f"Using {(app := apps[0])}. To create another: setup --app --new", flush=True)
+    elif secret or owner:
+        raise Problem("--secret and --owner are for an app that exists: name it with --app-id")
     else:
-        return save_app(register_app(settings))
-    check_credentials(app)  # before a mistyped app replaces one that works
-    return app if app in apps else save_app(app)
+        return None
+    if not (secret or app.secret):
+        raise Problem(f"Give the app's secret too: setup --app-id {app.app_id} --secret SECRET")
+    return app._replace(secret=secret or app.secret, owner=checked_id(owner, "ou_", "--owner") if owner else app.owner)
 
 
 def app_status(app: Destination) -> Json:
@@ -2235,10 +2331,7 @@ def connect_app(app: Destination, lang: str, **extra: str) -> None:
     patience = Deadline(time.time() + CONNECT_SECONDS)
     while not (status := app_status(app)).get("up"):
         if status.get("problem") or not patience.left():
-            raise Problem(
-                f"The long connection failed: {status.get('problem') or 'no answer in time'}. "
-                "A proxy or firewall must let WebSocket connections to Feishu through"
-            )
+            raise Problem(f"The long connection failed: {status.get('problem') or LET_THROUGH}")
         time.sleep(0.05)
 
 
@@ -2249,9 +2342,9 @@ def pair_owner(app: Destination, lang: str) -> Destination:
     patience = Deadline(time.time() + PRESS_SECONDS)
     while not (owner := app_status(app).get("paired")):
         if not patience.left():
-            raise Problem(f"The code did not arrive. {CONSOLE_STEPS} Then run setup --app again")
+            raise Problem(f"The code did not arrive. {CONSOLE_STEPS} Then run this again")
         time.sleep(0.2)
-    return save_app(app._replace(owner=owner))
+    return app._replace(owner=owner)
 
 
 def await_test_press(app: Destination, settings: Settings) -> None:
@@ -2268,18 +2361,27 @@ def await_test_press(app: Destination, settings: Settings) -> None:
         with contextlib.suppress(OSError):
             send_line(connection, {"ending": "answered" if pressed else "expired"})
     if not pressed:
-        raise Problem(f"No press arrived. {CONSOLE_STEPS} Then run setup --app again")
-    print("The press arrived. You can now approve, answer and reply in that chat.")
+        raise Problem(f"No press arrived. {CONSOLE_STEPS} Then run this again")
 
 
 def setup_app() -> None:
     settings = Settings(core.HOME)
-    app = chosen_app(settings, core.parse_object(core.read_stdin()))
-    app = app if app.owner else pair_owner(app, settings["NOTIFY_LANG"])
-    if (first := Settings(core.HOME).destination) and first.app_id != app.app_id:
-        print(f"Note: {first} comes before it. Remove that to use this app.")
-    connect_app(app, settings["NOTIFY_LANG"])
-    await_test_press(app, settings)
+    lang, app = settings["NOTIFY_LANG"], given_app(settings, core.parse_object(core.read_stdin()))
+    if not re.search(FEISHU_HOSTS, url := app.url if app else settings["FEISHU_BASE_URL"]):
+        print(f"Feishu's address is {url}, from FEISHU_BASE_URL.", flush=True)
+    app = app or save_app(register_app(settings))  # at once: its secret is shown nowhere else
+    if not isinstance(token := core.app_token(app), str):
+        raise Problem(token.detail)
+    trial = app._replace(source=UNSAVED)  # what is pasted replaces nothing until it has worked
+    trial = trial if trial.owner else pair_owner(trial, lang)
+    connect_app(trial, lang)
+    await_test_press(trial, settings)
+    if (app := trial._replace(source=app.source)) not in Settings(core.HOME).destinations:
+        app = save_app(app)
+    connect_app(app, lang)
+    print("The press arrived. You can now approve, answer and reply in that chat.")
+    if (first := Settings(core.HOME).destination) != app:
+        print(f"Note: {first or 'a mistyped setting'} comes before it. Remove that to use this app.")
 
 
 # --- 14. Main --------------------------------------------------------------------------------------------------------
@@ -2298,7 +2400,7 @@ def serve_on_demand() -> NoReturn:
 def serve_in_foreground() -> NoReturn:
     settings = Settings(Path.cwd())
     server = Server()
-    if (app := settings.destination) and app.app_id:
+    if app := settings.app:
         server.chat_for(chat_fields(app, settings["NOTIFY_LANG"]))
         print(f"Listening to {app}. Ctrl-C stops the server.", flush=True)
     else:
@@ -2323,8 +2425,8 @@ def ask_server(order: str) -> None:
 
 def check() -> None:
     """For `doctor`, the only command that shows the passcode."""
-    settings = Settings(Path(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()))
-    if (app := settings.destination) and app.app_id:
+    settings = Settings(core.current_project())
+    if app := settings.app:
         connect_app(app, settings["NOTIFY_LANG"])
         print("in the chat: the long connection is up. To test a press, run setup --app")
         return
@@ -2337,9 +2439,10 @@ def check() -> None:
 def listen_for_replies(fired: float) -> int:
     """After an event. A session that has no card cannot be replied to, so the server is not told of it."""
     hook = core.parse_event(core.read_stdin(), fired)
-    assert hook.settings.destination
-    carded = (core.MARKS / core.session_mark(hook.session, "carded")).exists()
-    fields = chat_fields(hook.settings.destination, hook.settings["NOTIFY_LANG"], hook if carded else None)
+    assert hook.settings.app
+    if carded := (core.MARKS / core.session_mark(hook.session, "carded")).exists():
+        core.mark(core.session_mark(hook.session, "carded"))  # its cards outlast a mark
+    fields = chat_fields(hook.settings.app, hook.settings["NOTIFY_LANG"], hook if carded else None)
     try:
         order_server({"do": "listen", **fields})
     except (Problem, OSError) as problem:
@@ -2350,7 +2453,7 @@ def listen_for_replies(fired: float) -> int:
 def dry_run() -> None:
     hook = core.parse_event(core.read_stdin(), time.time())
     lang, address = hook.settings["NOTIFY_LANG"], Address.of(hook.settings)
-    if (app := hook.settings.destination) and app.app_id:
+    if app := hook.settings.app:
         with socket.socket(socket.AF_UNIX) as unconnected:
             request = Request({"event": hook.event, "lang": lang}, unconnected)
         notice = ChatCard(request, core.permission_notice(hook, grant_blocks(hook.event, lang)), app).notice
@@ -2380,7 +2483,8 @@ def main(arguments: list[str]) -> int:
     try:
         command()
     except (Problem, OSError) as problem:
-        print(problem, file=sys.stderr)
+        offline = str(problem).startswith(("cannot reach", "no answer"))
+        print(f"{problem}. Check the network and HTTPS_PROXY" if offline else problem, file=sys.stderr)
         return 1
     return 0
 

@@ -310,23 +310,20 @@ ENV_LINE = r"""(?mx) ^[^\S\n]* (?:
     | (?P<junk>[^\s\#].*) )$"""
 
 
-def read_settings_file(path: Path) -> bytes:
+def read_settings_file(path: Path, errors: str = "surrogateescape") -> str:
     """Nothing for what is not a file: a project's `.env` is often a virtualenv, and sometimes a pipe."""
     try:
         if not path.is_file():
-            return b""
+            return ""
         if path.stat().st_size > MAX_SETTINGS_BYTES:
             raise Problem(f"{path} is larger than {MAX_SETTINGS_BYTES:,} bytes")
-        return path.read_bytes()
+        if "\0" not in (text := path.read_text("utf-8-sig", errors)):
+            return text
     except OSError as error:
         raise Problem(f"{path} cannot be read: {error.strerror}") from None
-
-
-def read_env_text(path: Path) -> str:
-    text = read_settings_file(path).decode("utf-8-sig", "surrogateescape")
-    if "\0" in text:
-        raise Problem(f"{path} is not UTF-8 text (UTF-16?): save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        pass
+    raise Problem(f"{path} is not UTF-8 text (UTF-16 or GBK?): save it as UTF-8")
 
 
 def parse_env(text: str) -> tuple[dict[str, str], list[int]]:
@@ -343,15 +340,12 @@ def parse_env(text: str) -> tuple[dict[str, str], list[int]]:
 
 
 def read_json_object(path: Path, *, comments: bool = False) -> Json:
-    raw = read_settings_file(path)
+    text = read_settings_file(path, "strict")
     try:
-        text = raw.decode("utf-8-sig")
         for extra in (r"//.*|/\*[\s\S]*?\*/", r",(?=\s*[]}])") if comments and text else ():
             # Blanked rather than removed, so that an error's line and column stay true.
             text = re.sub(rf'("(?:[^"\\\n]|\\.)*")|{extra}', lambda m: m[1] or re.sub(".", " ", m[0]), text)
         value = json.loads(text) if text.strip() else {}
-    except UnicodeDecodeError:
-        raise Problem(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except json.JSONDecodeError as error:
         raise Problem(f"{path} is not valid JSON: {error.msg}, line {error.lineno}, column {error.colno}") from None
     if not isinstance(value, dict):
@@ -377,6 +371,10 @@ class Destination(NamedTuple):
     owner: str = ""
     reply_to: str = ""  # a message to quote
     replaces: str = ""  # a card to change in place
+
+    @property
+    def follows_up(self) -> bool:
+        return bool(self.reply_to or self.replaces)
 
     def __str__(self) -> str:
         return f"the {f'app {self.app_id}' if self.app_id else 'webhook'} from {self.source}"
@@ -409,10 +407,11 @@ class Settings:
         if self["CALLBACK_SERVER_URL"] and not self["CALLBACK_SERVER_PORT"]:
             self.problems.append("CALLBACK_SERVER_URL is ignored: it needs a fixed CALLBACK_SERVER_PORT")
             self._values["CALLBACK_SERVER_URL"] = ""
-        self.ownerless_apps: list[Destination] = []
+        self.unfinished_apps: list[Destination] = []
         named = list(self._destinations())
         self.destinations = [destination for destination in named if destination]
         self.destination = named[0] if named else None  # a mistyped one does not give way to a project's own bot
+        self.app = self.destination if self.destination and self.destination.app_id else None
         self.llm = self._llm()
 
     def __getitem__(self, name: str) -> Any:
@@ -420,7 +419,7 @@ class Settings:
 
     def _read_env(self, path: Path, *, ours: bool) -> Source:
         try:
-            variables, junk = parse_env(read_env_text(path))
+            variables, junk = parse_env(read_settings_file(path))
         except Problem as problem:
             self.problems.append(str(problem))
             return Source(str(path), {})
@@ -433,7 +432,10 @@ class Settings:
 
     def _sources(self, name: str) -> list[Source]:
         """Those that set a variable, strongest first."""
-        if name.startswith(FILES_BEAT_ENVIRONMENT):
+        ours = self._environment.get("FEISHU_OWNER_ID").startswith("ou_") or not self._environment.get("FEISHU_APP_ID")
+        if name in (*APP_SETTINGS, "FEISHU_ACCOUNTS_URL") and not ours:  # a project's own bot, with its own hosts
+            order = self._user_files
+        elif name.startswith(FILES_BEAT_ENVIRONMENT):
             order = [*self._user_files, self._environment]
         elif name in SETTINGS and name.startswith(PROJECT_MAY_SET):
             order = [self._environment, self._project_file, *self._user_files]
@@ -451,46 +453,39 @@ class Settings:
     def _value(self, name: str) -> Any:
         default, parse = SETTINGS[name]
         for source in self._sources(name):
-            if name in APP_SETTINGS and source is self._environment and not source.get("FEISHU_OWNER_ID"):
-                with contextlib.suppress(ValueError):  # likely a project's own bot, and no problem of ours
-                    return parse(source.get(name))
-                break
             return self._parsed(source.get(name), default, parse, f"{name} in {source.name}")
         return default
-
-    def _part(self, source: Source, name: str) -> str:
-        """A part of a destination, which is taken whole from one source. Raises ValueError."""
-        default, parse = SETTINGS[name]
-        text = self._overrides.get(name) or source.get(name)
-        return str(parse(text) if text else default)
 
     def _destinations(self) -> Iterator[Destination | None]:
         """Each that is named, strongest first; None for one that is mistyped."""
         for source in (self._overrides, *self._user_files, self._environment):
-            if source.get("FEISHU_APP_ID"):
+            if source in self._sources("FEISHU_APP_ID"):
                 yield from self._app(source)
             if url := source.get("FEISHU_WEBHOOK_URL"):
+                secret = self._overrides.get("FEISHU_WEBHOOK_SECRET") or source.get("FEISHU_WEBHOOK_SECRET")
                 try:
-                    yield Destination(parse_url(url), self._part(source, "FEISHU_WEBHOOK_SECRET"), source.name)
+                    yield Destination(parse_url(url), secret, source.name)
                 except ValueError:
                     yield None
 
     def _app(self, source: Source) -> list[Destination | None]:
-        owned = source.get("FEISHU_OWNER_ID") or self._overrides.get("FEISHU_OWNER_ID")
-        if source is self._environment and not owned:
-            return []
+        """Whole from one source. Overrides that name no app of their own make a variant of it."""
+        changes = {name: self._overrides.get(name) for name in APP_SETTINGS if self._overrides.get(name)}
+        if changes and "FEISHU_APP_ID" not in changes:
+            source = Source(f"{source.name} and {self._overrides.name}", {**source.variables, **changes})
+        unusable: list[Destination | None] = [None] if source.get("FEISHU_OWNER_ID") else []
         try:
-            url, secret, _, owner = (self._part(source, name) for name in APP_SETTINGS)
-            app = Destination(url, secret, source.name, feishu_id("cli_")(source.get("FEISHU_APP_ID")), owner)
+            url, secret, app_id, owner = (
+                SETTINGS[name][1](source.get(name)) if source.get(name) else SETTINGS[name][0] for name in APP_SETTINGS
+            )
         except ValueError:
-            return [None] if owned else []
-        if not secret:
-            self.problems.append(f"{app} needs FEISHU_APP_SECRET beside it")
-            return [None] if owned else []
-        if not owner:
-            self.problems.append(f"{app} is not used, since it has no FEISHU_OWNER_ID: run setup --app")
-            self.ownerless_apps.append(app)
-        return [app] if owner else []
+            return unusable
+        app = Destination(url, secret, source.name, app_id, owner)
+        if secret and owner:
+            return [app]
+        self.problems.append(f"{app} has no FEISHU_{'OWNER_ID' if secret else 'APP_SECRET'}: run setup --app")
+        self.unfinished_apps.append(app)
+        return unusable
 
     def _read_gaap(self, path: Path) -> Json:
         try:
@@ -555,6 +550,10 @@ class Settings:
         return key
 
 
+def current_project() -> Path:
+    return Path(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd())
+
+
 # --- 3. State ---------------------------------------------------------------------------------------------------------
 
 MARKS = STATE / "marks"
@@ -571,7 +570,7 @@ def digest(*parts: object) -> str:
 
 def open_private(path: Path, mode: str) -> IO[bytes]:
     """Open one of our files, making its folders. Only the user can read what this creates."""
-    for folder in reversed(path.parents):
+    for folder in () if path.parent.is_dir() else reversed(path.parents):
         if folder.is_relative_to(CLAUDE_DIR):
             folder.mkdir(0o700, parents=True, exist_ok=True)
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
@@ -637,10 +636,13 @@ def mark(name: str, within: float = DAY) -> bool:
 
 
 def prune(folder: Path, seconds: float, count: int) -> None:
-    """Keep the `count` newest files, if they are no older than `seconds`."""
+    """Keep at most `count` files, the newest, and none much older than `seconds`. Most calls only count them."""
     with contextlib.suppress(OSError):
+        if len(os.listdir(folder)) <= count and age(MARKS / f"pruned-{folder.name}") < 3600:
+            return
+        mark(f"pruned-{folder.name}")
         for rank, (file_age, path) in enumerate(sorted((age(path), path) for path in folder.iterdir())):
-            if rank >= count or file_age > seconds:
+            if rank >= 0.75 * count or file_age > seconds:
                 remove(path)
 
 
@@ -723,6 +725,14 @@ def conversation_backwards(path: Path) -> Iterator[bytes]:
         return not is_result and not head.startswith(b'{"type":"api-request')
 
     return lines_backwards(path, wanted=wanted)
+
+
+def encoding_problem(path: Path) -> str:
+    """For a transcript that an editor has saved in its own way."""
+    tail = b"\n".join(reversed(list(lines_backwards(path, BLOCK_BYTES))))
+    if b"{\0" in tail or tail.decode("utf-8", "ignore").encode()[:-4] not in tail:  # its end may be half written
+        return "; the transcript is not UTF-8 text"
+    return "; the transcript's lines end in a bare CR" if b"}\r{" in tail else ""
 
 
 def content_blocks(entry: Json, kind: str) -> list[Json]:
@@ -1034,6 +1044,13 @@ class Hook(NamedTuple):
         return re.sub(r"[^\w-]", "", self.field("session_id"))[:64]
 
     @property
+    def folder(self) -> Path:
+        """Where `claude --resume` belongs: the project, or a worktree that the session has entered."""
+        cwd, name = Path(self.field("cwd")), self.transcript.parent.name
+        named = (each for each in (cwd, *cwd.parents) if re.sub("[^A-Za-z0-9]", "-", str(each)) == name)
+        return next(named, self.settings.project.absolute())
+
+    @property
     def from_chat(self) -> bool:
         """Whether a reply in the chat began this turn. A `claude -p` that the turn runs has another id."""
         return bool(self.session) and os.environ.get(REPLY_VARIABLE) == self.session
@@ -1244,6 +1261,10 @@ NO_CERTIFICATES = (
 UNKNOWN_CERTIFICATE = "Check this computer's clock. If a proxy signs it, point SSL_CERT_FILE at that proxy's CA"
 
 
+class NoAnswer(OSError):
+    """The request may have arrived."""
+
+
 class Response(NamedTuple):
     status: int
     body: Json  # {} if it is no JSON object
@@ -1266,7 +1287,7 @@ def proxy_for(url: str) -> tuple[str, dict[str, str]]:
     return address, {"Proxy-Authorization": f"Basic {credentials}"} if login else {}
 
 
-def connect_securely(url: str, seconds: float) -> HTTPConnection:
+def connect_securely(url: str, proxy: str, proxy_headers: dict[str, str], seconds: float) -> HTTPConnection:
     import http.client
     import ssl
 
@@ -1277,7 +1298,6 @@ def connect_securely(url: str, seconds: float) -> HTTPConnection:
         connection.connect()
         return connection
 
-    proxy, proxy_headers = proxy_for(url)
     folder = ssl.get_default_verify_paths().capath
     indexed = folder and any(name.endswith(".0") for name in os.listdir(folder))
     if indexed:  # only the one certificate is read from there, while the system's bundle takes 30 ms to load
@@ -1297,17 +1317,17 @@ def send_request(method: str, url: str, body: bytes | None, headers: dict[str, s
 
     parts = urlsplit(url)
     target = parts._replace(scheme="", netloc="", fragment="").geturl() or "/"
+    proxy, proxy_headers = proxy_for(url)
     try:
         if parts.scheme == "https":
-            connection = connect_securely(url, seconds)
+            connection = connect_securely(url, proxy, proxy_headers, seconds)
         else:
-            proxy, proxy_headers = proxy_for(url)
             connection = http.client.HTTPConnection(proxy or parts.netloc, timeout=seconds)
             target, headers = url if proxy else target, {**headers, **proxy_headers}
         connection.request(method, target, body, {"User-Agent": f"claude-notify/{__version__}", **headers})
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        why = error if isinstance(error, OSError) else type(error).__name__  # the others quote URLs and headers
-        raise OSError(f"cannot reach {parts.hostname}: {why}") from None
+    except (OSError, ImportError, ValueError, http.client.HTTPException) as error:
+        why = error if isinstance(error, (OSError, ImportError)) else type(error).__name__  # others quote the URL
+        raise OSError(f"cannot reach {parts.hostname}{proxy and f' through the proxy {proxy}'}: {why}") from None
     return connection
 
 
@@ -1319,7 +1339,7 @@ def fetch(
     import threading
 
     payload = body if isinstance(body, bytes) else encode(body)
-    sent_headers = {"Content-Type": "application/json; charset=utf-8", **(headers or {})}
+    sent_headers = {"Content-Type": "application/json", **(headers or {})}
     outcome: list[Response | OSError] = []
 
     def exchange() -> None:
@@ -1335,14 +1355,14 @@ def fetch(
                 received = {name.lower(): value for name, value in response.getheaders()}
                 return Response(response.status, parse_object(response.read(MAX_RESPONSE_BYTES)), received)
         except (OSError, http.client.HTTPException) as error:
-            raise OSError(f"no answer from {host_of(url)}: {type(error).__name__}") from None
+            raise NoAnswer(f"no answer from {host_of(url)}: {type(error).__name__}") from None
 
     # A socket timeout covers neither the name look-up nor a server that drips bytes.
     thread = threading.Thread(target=exchange, daemon=True)
     thread.start()
     thread.join(seconds)
     if not outcome:
-        raise OSError(f"no answer from {host_of(url)} in time")
+        raise NoAnswer(f"no answer from {host_of(url)} in time")
     if isinstance(outcome[0], OSError):
         raise outcome[0]
     return outcome[0]
@@ -1620,7 +1640,8 @@ INLINE = (
 )
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
 INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
-TABLE = r"(?m)(^[^|\n]*\|.*\n(?=.*\|)(?=.*-)[ \t>|:-]+$(?:\n.*\|.*)*)"
+TABLE_RULE = r"^(?=.*\|)(?=.*-)[ \t>|:-]+$"
+TABLE = rf"(?m)((?:^[^|\n]*\|.*\n)?{TABLE_RULE}(?:\n.*\|.*)*)"
 
 
 def disarm_inline(found: re.Match[str]) -> str:
@@ -1636,7 +1657,7 @@ def disarm_inline(found: re.Match[str]) -> str:
         url = found["url"].rstrip(".,;:!?*_)]'")
         encoded = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
         shown = encoded if re.fullmatch(PLAIN_URL, encoded, re.ASCII) else f" `{url}`"
-        touches_text = found.string[found.end() : found.end() + 1].strip()
+        touches_text = found.string[found.end() : found.end() + 1].strip(" \t\n")
         return shown + found["url"][len(url) :] + (" " if touches_text else "")
     return f"&#{ord(found[0][-1])};"
 
@@ -1667,10 +1688,11 @@ def safe_markdown(pieces: list[tuple[str | None, str]], tables: int) -> str:
             out.append(fenced(text, language))
             continue
         parts = re.split(TABLE, text) if "|" in text else [text]  # prose, table, prose, ...
-        as_code = range(1 + 2 * max(tables, 0), len(parts), 2)
-        out.append("".join(fenced(part) if n in as_code else safe_prose(part) for n, part in enumerate(parts)))
-        tables -= len(parts) // 2
-    return "\n".join(out)
+        for n, part in enumerate(parts):
+            tables -= len(re.findall(TABLE_RULE, part, re.M)) if n % 2 else 0  # tables that touch may count apart
+            parts[n] = fenced(part) if n % 2 and tables < 0 else safe_prose(part)
+        out.append("".join(parts))
+    return "\n".join(out) or "..."  # a lone fence leaves nothing, and Feishu wants content
 
 
 # --- 9. Cards --------------------------------------------------------------------------------------------------------
@@ -1771,6 +1793,7 @@ class Notice(NamedTuple):
     as_text: bool = False
     controls: tuple[Json, ...] = ()  # a card's buttons and forms
     session: str = ""  # the one that a reply continues
+    awaited: bool = False  # it answers something that the user did in the chat, so no mute holds it back
     key: str = ""  # the same on every retry, so that an app posts it once
 
     @property
@@ -1904,6 +1927,7 @@ CARD_SECONDS = 14 * DAY  # for which Feishu lets a card be clicked and changed
 LAST_CARD = "last-card"
 REQUEST_SECONDS = 10
 RETRY_SECONDS = 600
+JSON_IN_UTF8 = {"Content-Type": "application/json; charset=utf-8"}
 
 RATE_LIMITS = (11232, 11233, 11247, 99991400, 230020, 230049)
 STALE_TOKEN = (99991661, 99991663, 99991665, 99991671)
@@ -1947,6 +1971,7 @@ class Delivery(NamedTuple):
     wait: float = 0  # seconds that Feishu asks for before a retry
     message_id: str = ""
     card: Notice | None = None  # as it was accepted, unless it went as text
+    may_have_arrived: bool = False
 
 
 def judge(response: Response, url: str) -> Delivery:
@@ -1991,7 +2016,8 @@ def app_token(app: Destination, stale: str = "") -> str | Delivery:
     if token != stale and re.fullmatch("[!-~]+", token) and age(path) < number(cached.get("seconds")) - 60:
         return token
     credentials = {"app_id": app.app_id, "app_secret": app.secret}
-    response = fetch(f"{app.url}/open-apis/auth/v3/tenant_access_token/internal", credentials, REQUEST_SECONDS)
+    url = f"{app.url}/open-apis/auth/v3/tenant_access_token/internal"
+    response = fetch(url, credentials, REQUEST_SECONDS, JSON_IN_UTF8)
     if not (token := string(response.body.get("tenant_access_token"))):
         result = judge(response, app.url)
         return result if result.outcome in ("busy", "down") else Delivery("broken", result.detail or "no token came")
@@ -2014,7 +2040,7 @@ def post_as_app(body: Json, app: Destination, uuid: str, stale: str = "") -> Del
     if not isinstance(token := app_token(app, stale), str):
         return token
     method, path, payload = app_request(body, app, uuid)
-    headers = {"Authorization": f"Bearer {token}"}
+    headers = {"Authorization": f"Bearer {token}", **JSON_IN_UTF8}
     response = fetch(f"{app.url}/open-apis/im/v1/messages{path}", payload, REQUEST_SECONDS, headers, method)
     if response.body.get("code") in STALE_TOKEN and not stale:
         return post_as_app(body, app, uuid, token)
@@ -2027,7 +2053,7 @@ def post_message(body: Json, destination: Destination, uuid: str) -> Delivery:
             return post_as_app(body, destination, uuid)
         return judge(fetch(destination.url, signed(body, destination), REQUEST_SECONDS), destination.url)
     except OSError as error:
-        return Delivery("down", str(error))
+        return Delivery("down", str(error), may_have_arrived=isinstance(error, NoAnswer))
 
 
 def send(notice: Notice, destination: Destination) -> Delivery:
@@ -2057,7 +2083,9 @@ def send(notice: Notice, destination: Destination) -> Delivery:
         result = post("bare", None) if result.outcome == "refused" else result
     if result.outcome == "sent" and first.outcome == "refused":
         return result._replace(detail=f"in a plainer form, after {first.detail}")
-    return result._replace(outcome="broken") if result.outcome == "refused" else result
+    if result.outcome == "refused":  # a card can be sent again once the destination is mended; a follow-up cannot
+        return result._replace(outcome="withdrawn" if destination.follows_up else "broken")
+    return result
 
 
 def note_health(destination: Destination, result: Delivery) -> None:
@@ -2080,22 +2108,21 @@ def deliver(
 ) -> Delivery:
     """Send, backing off and retrying for up to `seconds`."""
     notice = notice._replace(key=notice.key or os.urandom(12).hex())
-    follows_up = destination.reply_to or destination.replaces
-    deadline, pause = Deadline(time.time() + seconds), 1.0
+    deadline, pause, unsure = Deadline(time.time() + seconds), 1.0, False
     while (result := send(notice, destination)).outcome in retry_on and result.wait < deadline.left():
         if pause == 1:
             log(f"will retry: {result.detail}")
         time.sleep(result.wait + pause * (0.5 + os.urandom(1)[0] / 512))  # sessions that failed together retry apart
-        pause = min(pause * 2, 30)
+        pause, unsure = min(pause * 2, 30), unsure or result.may_have_arrived
         if not wanted():
-            return Delivery("withdrawn", "answered in the meantime")
-        if muted_until() and not follows_up:
+            return Delivery("withdrawn", "answered in the meantime", may_have_arrived=unsure)
+        if muted_until() and not notice.awaited:
             return result
     if result.message_id and notice.session:
-        write_state(MESSAGES / digest(result.message_id), {"session": notice.session})
+        write_state(MESSAGES / digest(result.message_id), {"session": notice.session, "owner": destination.owner})
         mark(LAST_CARD)
     given_up = result.outcome == "down" and "down" in retry_on
-    if not follows_up and (result.outcome in ("sent", "broken") or given_up):
+    if not destination.follows_up and (result.outcome in ("sent", "broken") or given_up):
         note_health(destination, result)
     return result
 
@@ -2110,7 +2137,11 @@ def notice_from(fields: Json) -> Notice:
 
 def fingerprint(destination: Destination) -> str:
     """Names a destination on disk, where a webhook's URL must not be."""
-    return digest(destination.url, destination.app_id) if destination.app_id else digest(destination.url)
+    return (
+        digest(destination.url, destination.app_id, destination.owner)
+        if destination.app_id
+        else digest(destination.url)
+    )
 
 
 class Parcel:
@@ -2129,11 +2160,14 @@ class Parcel:
             return cls(path, None)  # with a full disk it is still sent, from memory
         return cls(path, file)
 
-    def write(self, notice: Notice, destination: Destination, fired: float) -> None:
+    def write(self, notice: Notice, destination: Destination, fired: float) -> Notice:
+        """Returns it as stored."""
+        notice = notice._replace(key=notice.key or digest(self._path.name))
         route = {"source": destination.source, "webhook": fingerprint(destination)}
         route.update(reply_to=destination.reply_to, replaces=destination.replaces)
-        fields = notice_fields(notice._replace(key=notice.key or digest(self._path.name)))
-        self._replace_content(encode({"format": OUTBOX_FORMAT, "fired": fired, **route, "notice": fields}))
+        record = {"format": OUTBOX_FORMAT, "fired": fired, **route, "notice": notice_fields(notice)}
+        self._replace_content(encode(record))
+        return notice
 
     def _replace_content(self, content: bytes) -> None:
         if self._file and not self._file.closed:
@@ -2143,8 +2177,7 @@ class Parcel:
 
     def deliver(self, notice: Notice, destination: Destination, fired: float, **options: Any) -> Delivery:
         """Send it, or leave it to a later process."""
-        notice = notice._replace(key=notice.key or digest(self._path.name))
-        self.write(notice, destination, fired)
+        notice = self.write(notice, destination, fired)
         if (result := deliver(notice, destination, **options)).outcome in ("sent", "withdrawn"):
             self.discard()
         elif self._file:
@@ -2164,13 +2197,14 @@ def marked_late(notice: Notice, fired: float) -> Notice:
     return notice._replace(headline=say(notice.lang, "late") + notice.headline, blocks=blocks)
 
 
-def route_for(record: Json, destinations: list[Destination]) -> Destination | None:
+def route_for(record: Json, destinations: list[Destination], successors: bool) -> Destination | None:
     """Its own destination or, for a new card, the one that has replaced that in the same place."""
     reply_to, replaces = string(record.get("reply_to")), string(record.get("replaces"))
     routes = [each for each in destinations if fingerprint(each) == record.get("webhook")]
-    if not (reply_to or replaces):
+    if successors and not (reply_to or replaces):
         routes += [each for each in destinations if each.source == record.get("source")]
-    if not routes or record.get("format") not in (1, OUTBOX_FORMAT) or (muted_until() and not replaces):
+    muted = muted_until() and not mapping(record.get("notice")).get("awaited")
+    if not routes or muted or record.get("format") not in (1, OUTBOX_FORMAT):
         return None
     return routes[0]._replace(reply_to=reply_to, replaces=replaces)
 
@@ -2178,7 +2212,7 @@ def route_for(record: Json, destinations: list[Destination]) -> Destination | No
 def send_from_outbox(record: Json, route: Destination) -> Delivery:
     try:
         notice = notice_from(record["notice"])
-        notice = notice if route.reply_to or route.replaces else marked_late(notice, record["fired"])
+        notice = notice if route.follows_up else marked_late(notice, record["fired"])
         render(notice)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):  # damaged: it still stood for something
         notice = Notice("zh", "grey", say("zh", "damaged"), say("en", "damaged"), "", [])
@@ -2187,7 +2221,7 @@ def send_from_outbox(record: Json, route: Destination) -> Delivery:
     return result
 
 
-def flush_outbox(destinations: list[Destination]) -> None:
+def flush_outbox(destinations: list[Destination], *, successors: bool = True) -> None:
     """Send what others gave up on, and drop what is too old or too much."""
     paths = sorted(OUTBOX.glob("*.json"))
     for path in paths:
@@ -2201,11 +2235,10 @@ def flush_outbox(destinations: list[Destination]) -> None:
                 Parcel(path, file).discard()
                 why = "from a full outbox" if crowded else "after a day in the outbox"
                 log(f"dropped {why}: {mapping(record.get('notice')).get('where', path.name)}")
-            elif route := route_for(record, destinations):
-                outcome = send_from_outbox(record, route).outcome
-                if outcome in ("sent", "withdrawn"):
+            elif route := route_for(record, destinations, successors):
+                if send_from_outbox(record, route).outcome in ("sent", "withdrawn"):
                     Parcel(path, file).discard()
-                elif outcome != "broken" or not (route.reply_to or route.replaces):
+                else:
                     destinations = [each for each in destinations if fingerprint(each) != fingerprint(route)]
 
 
@@ -2261,6 +2294,9 @@ def parse_event(raw_event: bytes, fired: float) -> Hook:
         raise Problem(f"the event on stdin is not valid JSON: {error}") from None
     if not isinstance(event, dict):
         raise Problem("the event on stdin is not a JSON object")
+    for name in ("transcript_path", "cwd", "agent_id"):
+        if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in string(event.get(name))):
+            raise Problem(f"the event's {name} is no possible file name")
     project = os.environ.get("CLAUDE_PROJECT_DIR") or string(event.get("cwd")) or os.getcwd()
     return Hook(event, Settings(Path(project)), fired)
 
@@ -2281,7 +2317,7 @@ def can_have_buttons() -> bool:
 
 
 def can_chat(settings: Settings) -> bool:
-    return bool(settings.destination and settings.destination.app_id) and can_have_buttons()
+    return bool(settings.app) and can_have_buttons()
 
 
 def resume_command(session: str, folder: str) -> str:
@@ -2302,11 +2338,22 @@ def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[
     hint = say(lang, "reply_hint") if session and hook.kind.startswith("Stop") and can_chat(hook.settings) else ""
     resume = session and f"claude --resume {session}"
     if hook.from_chat:
-        resume = say(lang, "pick_up", resume_command(session, str(hook.settings.project)))
+        resume = say(lang, "pick_up", resume_command(session, str(hook.folder)))
     footer = " · ".join(filter(None, [took, hint, resume]))
     as_text = hook.settings["FEISHU_MESSAGE_FORMAT"] == "text" and hook.kind != "PermissionRequest"
     where, asked = session_label(hook), clip(asked, 100)
-    return Notice(lang, colour, say(lang, headline), where, asked, blocks, footer, as_text=as_text, session=session)
+    return Notice(
+        lang,
+        colour,
+        say(lang, headline),
+        where,
+        asked,
+        blocks,
+        footer,
+        as_text=as_text,
+        session=session,
+        awaited=hook.from_chat,
+    )
 
 
 def finished_turn(hook: Hook, *, wait: bool) -> Turn:
@@ -2362,6 +2409,7 @@ def plan_stop(hook: Hook, turn: Turn) -> Plan:
     final = mask(turn.final)
     request = find_request(final)
     due, reason = why_turn_is_due(hook, turn, bool(request))
+    reason += "" if turn.caught_up and turn.began else encoding_problem(hook.transcript)
     if not due:
         return Plan(reason)
     blocks = []
@@ -2796,7 +2844,7 @@ def install(**connection: Any) -> int:
     if any(connection.values()) or (not connected and os.isatty(0)):
         return setup(**connection)
     if not connected:
-        print(f"Next, connect Feishu: {our_command('setup', '--app')} (or --webhook URL)")
+        print(f"Next, connect Feishu: {our_command('setup')}, with --app or --webhook URL")
     return 0
 
 
@@ -2806,7 +2854,7 @@ def uninstall() -> int:
 
 
 def save_variables(path: Path, variables: dict[str, str]) -> None:
-    before = read_env_text(path)
+    before = read_settings_file(path)
     lines = {name: f"{name}={shell_quoted(value)}" for name, value in variables.items()}
     text = re.sub(ENV_LINE, lambda line: lines.get(line["name"], line[0]), before)
     missing = [line for name, line in lines.items() if name not in parse_env(text)[0]]
@@ -2851,8 +2899,12 @@ def setup_webhook(webhook: str | None, secret: str | None) -> None:
 def ask_connection() -> Json:
     import getpass
 
-    print("An app lets you approve and reply in the chat. A group's webhook sends cards whose buttons open a web page.")
-    answer = input("Press Enter to create an app, or paste an App ID or a webhook URL (or type skip): ").strip()
+    print("For a webhook: in a Feishu group, open Settings > Bots > Add Bot > Custom Bot, and copy its URL.")
+    if can_have_buttons():
+        print("An app is better: you approve and reply in the chat, from anywhere.")
+        answer = input("Press Enter to create an app, or paste an App ID or a webhook URL (or type skip): ").strip()
+    else:
+        answer = input("Webhook URL (Enter to skip): ").strip() or "skip"
     if answer.startswith("cli_") or not answer:
         return {"app": True, "app_id": answer}
     if answer.lower() == "skip":
@@ -2861,6 +2913,8 @@ def ask_connection() -> Json:
 
 
 def setup(webhook: str | None = None, secret: str | None = None, **app: Any) -> int:
+    if secret and webhook is None and Settings(HOME).app:
+        app["app"] = True
     if not any(app.values()) and (webhook is not None or secret is not None):
         setup_webhook(webhook, secret)
     elif any(app.values()):
@@ -2908,7 +2962,7 @@ def demo() -> int:
     with tempfile.TemporaryDirectory() as folder:
         transcript = Path(folder, "demo.jsonl")
         transcript.write_bytes(b"\n".join(map(encode, entries)))
-        event = {"hook_event_name": "Stop", "session_id": "demo", "transcript_path": str(transcript)}
+        event = {"hook_event_name": "Stop", "transcript_path": str(transcript)}
         hook = Hook(event, settings, time.time())
         plan = plan_stop(hook, finished_turn(hook, wait=False))
     assert plan.notice
@@ -2919,7 +2973,7 @@ def demo() -> int:
         print(f"┌ {notice.title}", *(f"│ {line}" for line in [notice.asked, "", *lines[:-1]]), "└", sep="\n")
         print(f"To get this card in Feishu: {our_command('setup')}")
     else:
-        deliver_now(notice._replace(session=""), settings.destination)
+        deliver_now(notice, settings.destination)
         print("Sent the sample card to Feishu.")
     return 0
 
@@ -2982,7 +3036,7 @@ def check_buttons() -> str:
 
 
 def doctor() -> int:
-    settings = Settings(Path(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()))
+    settings = Settings(current_project())
     checks: dict[str, Callable[[], str]] = {
         "Hooks": check_hooks,
         "Settings": lambda: check_settings(settings),

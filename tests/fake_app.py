@@ -206,7 +206,7 @@ class FeishuApp(StandIn):
             "message_id": f"om_{os.urandom(8).hex()}",
             "chat_id": "oc_1",
             "chat_type": "p2p",
-            "create_time": str(int((time.time() - ago) * 1000)),
+            "create_time": str(int((time.time() + self.clock_offset - ago) * 1000)),
             "message_type": "text",
             "content": json.dumps({"text": content} if isinstance(content, str) else content, ensure_ascii=False),
             **({"parent_id": to.id, "root_id": to.id} if to else {}),

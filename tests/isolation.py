@@ -1,4 +1,4 @@
-"""Runs a test again inside a network namespace that has only loopback."""
+"""Runs a test again inside a network namespace that has only loopback, and with mounts of its own."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-UNSHARE = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+UNSHARE = ["unshare", "-nm" if os.geteuid() == 0 else "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def is_isolated():

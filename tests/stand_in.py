@@ -44,6 +44,9 @@ class Handler(BaseHTTPRequestHandler):
         while not self.server.closing.wait(0.2):
             self.wfile.write(b" ")
 
+    def date_time_string(self, timestamp=None):
+        return super().date_time_string(time.time() + self.server.clock_offset)
+
     def log_message(self, *args):
         pass
 
@@ -53,6 +56,7 @@ class StandIn(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     request_queue_size = 512
+    clock_offset = 0
 
     def __init__(self, tls=None):
         """`tls` is a server's SSLContext."""

@@ -38,7 +38,7 @@ def saved(box):
 
 
 def finish(app, setup, card=1):
-    assert app.click(app.wait(card), PRESS)["type"] == "success"
+    assert app.click(app.wait(card), *app.wait(card).buttons)["type"] == "success"
     out, err = setup.communicate(timeout=30)
     assert (setup.returncode, err) == (0, "")
     assert "The press arrived" in out
@@ -135,9 +135,19 @@ def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
     assert (setup.returncode, cure in error, "Traceback" in error) == (1, True, False), error
 
 
-def test_a_mistyped_secret_replaces_nothing(app, chat_box, start):
-    assert start("--app-id", APP_ID, "--secret", "wrong").wait(30) == 1
-    assert saved(chat_box)["FEISHU_APP_SECRET"] == APP_SECRET
+@pytest.mark.parametrize(
+    "typo", [("--secret", "wrong"), ("--owner", "ou_typo"), ("--app-id", "cli_b", "--secret", "s")]
+)
+def test_a_typo_replaces_nothing(app, chat_box, start, typo):
+    before = saved(chat_box)
+    assert (start(*typo).wait(30), saved(chat_box)) == (1, before)
+
+
+@pytest.mark.parametrize("old", ["", "old"])
+def test_a_new_secret(app, chat_box, start, old):
+    chat_box.configure(FEISHU_APP_SECRET=old)
+    finish(app, start(*["--app"] * (not old), "--secret", APP_SECRET))
+    assert (saved(chat_box), app.count("registration")) == ({**app.settings, "NOTIFY_LANG": "en"}, 0)
 
 
 def test_lark_and_slow_down(home, monkeypatch):
@@ -187,6 +197,8 @@ THEIRS = {"FEISHU_APP_ID": "cli_x", "FEISHU_APP_SECRET": "x", "FEISHU_BASE_URL":
         (WEBHOOK, {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}, (MY_WEBHOOK, 0)),
         ("", {**THEIRS, "FEISHU_APP_ID": "???", "FEISHU_WEBHOOK_URL": "https://a/hook"}, (MY_WEBHOOK, 0)),
         ("", THEIRS, (None, 0)),
+        ("", {**THEIRS, "FEISHU_OWNER_ID": "on_x", "FEISHU_WEBHOOK_URL": "https://a/hook"}, (MY_WEBHOOK, 0)),
+        (MINE, {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": "ou_b"}, ((*MY_APP[:3], "ou_b"), 0)),
         (MINE, {"CLAUDE_NOTIFY_FEISHU_WEBHOOK_URL": "https://a/hook"}, (MY_WEBHOOK, 0)),
         (f"{MINE} FEISHU_OWNER_ID= {WEBHOOK}", {"FEISHU_OWNER_ID": "ou_x"}, (MY_WEBHOOK, 1)),
         (f"{MINE} FEISHU_APP_SECRET=", {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}, (None, 1)),
@@ -196,6 +208,18 @@ THEIRS = {"FEISHU_APP_ID": "cli_x", "FEISHU_APP_SECRET": "x", "FEISHU_BASE_URL":
 )
 def test_an_app_is_taken_whole_from_one_source(home, monkeypatch, file, environment, expected):
     assert destination(home, monkeypatch, file, **environment) == expected
+
+
+def test_a_projects_bot_does_not_choose_where_a_new_secret_goes(home, monkeypatch):
+    destination(home, monkeypatch, **THEIRS, FEISHU_ACCOUNTS_URL="https://theirs")
+    settings = cn.Settings(home)
+    assert (settings["FEISHU_BASE_URL"], settings["FEISHU_ACCOUNTS_URL"]) == (MY_APP[0], "https://accounts.feishu.cn")
+
+
+def test_a_projects_own_app_leaves_the_users_as_it_is(home, monkeypatch):
+    own = {f"CLAUDE_NOTIFY_{name}": value for name, value in {**THEIRS, "FEISHU_OWNER_ID": "ou_x"}.items()}
+    destination(home, monkeypatch, MINE, **own)
+    assert [(each.secret, each.owner) for each in cn.Settings(home).destinations] == [("x", "ou_x"), ("s", "ou_me")]
 
 
 def test_a_project_names_neither_the_app_nor_the_command(home):

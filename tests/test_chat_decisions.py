@@ -178,6 +178,40 @@ def test_a_hook_that_is_killed_while_its_card_is_on_the_way(box, app, number):
     assert closed(card) == "No longer waiting"
 
 
+def test_a_card_whose_id_was_lost_on_the_way_is_closed_too(box, app):
+    app.unanswered = 1
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    hook.kill()
+    assert (closed(card), len(app.messages)) == ("No longer waiting", 1)
+
+
+def test_a_card_that_cannot_be_changed_is_given_up_and_closed_by_a_click(box, app):
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    app.script = [(400, {"code": 230001, "msg": "no"})] * 2
+    hook.kill()
+    until(lambda: "may still show its buttons" in box.log)
+    assert (app.click(card, "Approve")["type"], card.buttons, box.outbox) == ("warning", {}, [])
+
+
+def test_a_projects_owner_has_no_say_in_other_projects(box, app):
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    box.fire(box.turn("Done.") | {"session_id": "b"}, {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": "ou_colleague"})
+    assert app.click(card, "Approve", user="ou_colleague")["type"] == "error"
+    app.click(card, "Deny")
+    assert decision(hook)["behavior"] == "deny"
+    assert "knows no session" in app.answers_to(app.say("go", card, user="ou_colleague"))[0]
+
+
+def test_words_to_a_waiting_card_decide_nothing(box, app):
+    hook = box.ask(box.request(command="make"))
+    until(lambda: "sent (permission" in box.log)
+    assert "use its buttons" in app.answers_to(app.say("yes", app.wait()))[0]
+    assert (keeps_waiting(hook), box.runs) == (True, [])
+
+
 def test_a_hook_that_does_not_confirm(box, app):
     hook = box.ask(box.request(command="make"))
     card = app.wait()

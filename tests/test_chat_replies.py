@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 
@@ -11,7 +12,7 @@ import callback_server as server
 from fake_app import ChatMessage
 from sandbox import HEADLESS, REPOSITORY, SESSION, Desk
 from stand_in import until
-from transcripts import append
+from transcripts import append, user
 
 
 @pytest.fixture
@@ -121,18 +122,74 @@ def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     (box.home / "go").touch()
     assert "Did: HOLD" in app.wait(2).text
     assert "the server stopped before its turn" in app.answers_to(queued, 2)[1]
+    assert "stopped while this ran" in app.answers_to(running, 2)[1]
     box.settle()
     app.say("HOLD", card, message_id=running)
     app.answers_to(app.say("a later message"))
-    assert (len(box.runs), len(app.answers_to(running))) == (1, 1)
+    assert (len(box.runs), len(app.answers_to(running))) == (1, 2)
 
 
 def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, app):
     card = stop_card(box, app)
     box.cli("mute")
-    app.say("ASK", card)
+    app.answers_to(app.say("HOLD ASK", card))
+    app.script = [(429, {"code": 99991400})]
+    (box.home / "go").touch()
     app.click(app.wait(2), "Approve")
     assert '"behavior": "allow"' in app.wait(3).text
+
+
+def test_stopping_the_server_tells_those_who_wait(box, app):
+    card = stop_card(box, app)
+    app.say("HOLD", card)
+    app.answers_to(queued := app.say("next", card)), until(lambda: box.runs)
+    box.server("stop")
+    assert "Not run" in app.answers_to(queued, 2)[1]
+
+
+def test_a_terminal_turn_that_ends_does_not_split_the_queue(box, app):
+    desk = Desk(box)
+    card = stop_card(box, app, desk.env)
+    app.say("HOLD", card), app.say("two", card), until(lambda: box.runs)
+    box.fire(box.turn("Done."), desk.env)
+    assert app.answers_to(app.say("three", card))[0].startswith("Queued")
+    (box.home / "go").touch()
+    app.wait(4)
+    assert [run["prompt"] for run in box.runs] == ["HOLD", "two", "three"]
+    assert len({run["session"] for run in box.runs}) == 1
+
+
+def test_a_later_narrower_mode_counts_before_its_hook_has_spoken(box, app):
+    card = stop_card(box, app, permission_mode="bypassPermissions")
+    append(box.transcript, user("think first", permissionMode="plan"))
+    assert "cannot leave plan mode" in app.answers_to(app.say("go", card))[0]
+    assert until(lambda: box.runs)[0]["arguments"][-1] == "plan"
+
+
+def test_a_subagents_mode_is_not_the_sessions(box, app):
+    append(box.transcript, user("go", 9, permissionMode="default"))
+    box.ask({**box.request(command="make"), "agent_id": "a1", "permission_mode": "bypassPermissions"})
+    app.click(app.wait(), "Deny")
+    app.say("go", app.wait())
+    assert until(lambda: box.runs)[0]["arguments"][-1] == "default"
+
+
+def test_a_session_that_entered_a_worktree_goes_on_there(box, app):
+    worktree = box.project / ".claude/worktrees/feat"
+    (worktree / "src").mkdir(parents=True)
+    transcript = box.claude / "projects" / re.sub("[^A-Za-z0-9]", "-", str(worktree)) / "s.jsonl"
+    env = {**HEADLESS, "CLAUDE_PROJECT_DIR": str(box.project)}
+    app.say("go", stop_card(box, app, env, cwd=str(worktree / "src"), transcript_path=str(transcript)))
+    assert until(lambda: box.runs)[0]["cwd"] == str(worktree)
+
+
+def test_an_app_that_was_replaced_is_let_go(box, app, feishu):
+    card, link = stop_card(box, app), app.link()
+    box.configure(FEISHU_OWNER_ID="", FEISHU_WEBHOOK_URL=feishu.url)
+    message = app.say("go", card)
+    box.server("status")  # wakes it
+    until(lambda: not link.open)
+    assert (box.runs, [each for each in app.messages if each.reply_to == message]) == ([], [])
 
 
 def test_a_run_that_the_turn_itself_starts_is_not_from_the_chat(box, app):
@@ -217,8 +274,10 @@ def test_carried_options(words, kept):
 
 @pytest.mark.parametrize("why", ["folder is gone", "set CLAUDE_COMMAND", "another model gateway", "could not be read"])
 def test_a_reply_that_cannot_run_as_the_session_did(box, app, why):
-    card = stop_card(box, app, {**HEADLESS, "CLAUDE_PID": "99999999"} if "read" in why else HEADLESS)
-    if "folder" in why:
+    card = stop_card(box, app)
+    if "read" in why:
+        box.fire(box.turn("Done."), {**HEADLESS, "CLAUDE_PID": "99999999"})
+    elif "folder" in why:
         shutil.rmtree(box.project)
     elif "COMMAND" in why:
         (box.root / "bin/claude").unlink()

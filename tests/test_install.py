@@ -149,7 +149,7 @@ def test_install_asks_on_a_terminal(bare_box, feishu):
 def test_demo_without_and_with_feishu(bare_box, feishu):
     demo = ["python3", "-B", REPOSITORY / "claude_notify.py", "demo"]
     shown = bare_box.run(demo).stdout
-    assert all(part in shown for part in ("思考过程", "答复", "要不要我顺便更新文档？", "claude --resume demo"))
+    assert all(part in shown for part in ("思考过程", "答复", "要不要我顺便更新文档？", "用时 2m 3"))
     assert list(bare_box.claude.iterdir()) == []
     assert bare_box.run(demo, {"FEISHU_WEBHOOK_URL": feishu.url}).returncode == 0
     assert "要不要我顺便更新文档？" in feishu.messages[0].text

@@ -14,7 +14,7 @@ from fake_app import APP_ID, APP_SECRET, TICKET, FeishuApp
 from fake_link import SERVICE, websocket
 from network import HOST, Proxy, make_certificate
 from sandbox import decision
-from stand_in import until
+from stand_in import free_port, until
 
 # Made with the protobuf classes of Feishu's Python SDK, from invented contents.
 PING = "0800100018f681801020002a0c0a0474797065120470696e67"
@@ -182,6 +182,9 @@ def test_everything_goes_through_the_proxy_over_tls(secure, bare_box):
         hook = bare_box.ask(bare_box.request(command="make"), env)
         secure.click(secure.wait(), "批准运行")
         assert decision(hook) == {"behavior": "allow"}
+        bare_box.fire(bare_box.turn("Done."), {**env, "HTTPS_PROXY": f"http://127.0.0.1:{free_port()}"})
+        secure.link().drop()
+        until(lambda: len(secure.links) == 2)  # a session with a dead proxy does not take the link down
         assert set(proxy.requests) == {("CONNECT", f"{HOST}:443", "Basic " + base64.b64encode(b"me:p@ss").decode())}
 
 
