@@ -43,8 +43,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from http.client import HTTPException, parse_headers
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Union
 from urllib.parse import parse_qs, urlencode, urlsplit
@@ -633,8 +631,8 @@ def call_server(message: Json) -> tuple[socket.socket, Json] | None:
     return None
 
 
-def start_server() -> None:
-    """Return once the new server listens, or has failed to."""
+def spawn_server() -> int:
+    """Returns a pipe that closes once the new server listens, or has failed to."""
     reader, writer = os.pipe()
     # Claude Code ends a hook together with all its descendants. The shell leaves at once, so the server is none.
     command = ["/bin/sh", "-c", '"$@" &', "sh", *core.python_command(os.path.abspath(__file__)), "--on-demand"]
@@ -643,17 +641,34 @@ def start_server() -> None:
     with contextlib.suppress(ChildProcessError):
         os.waitpid(core.spawn_detached(command, environment, stdout=writer), 0)
     os.close(writer)
-    select.select([reader], [], [], START_SECONDS)
-    os.close(reader)
+    return reader
+
+
+def server_answers() -> bool:
+    if answer := call_server({"do": "listen"}):
+        answer[0].close()
+    return bool(answer)
+
+
+@contextlib.contextmanager
+def while_server_starts() -> Iterator[None]:
+    """Start one if none answers. The caller can do its own work meanwhile."""
+    with contextlib.ExitStack() as on_exit:
+        if not server_answers():
+            core.lock(on_exit.enter_context(start_lock := core.open_private(core.STATE / "start.lock", "ab")))
+            if server_answers():  # a hook ahead of us has started it
+                start_lock.close()
+            else:
+                on_exit.callback(os.close, ready := spawn_server())
+                on_exit.callback(select.select, [ready], [], [], START_SECONDS)
+        yield
 
 
 def call_or_start_server(message: Json) -> tuple[socket.socket, Json]:
     if not (answer := call_server(message)):
-        with core.open_private(core.STATE / "start.lock", "ab") as start_lock:
-            core.lock(start_lock)
-            if not (answer := call_server(message)):  # unless a hook ahead of us has started it
-                start_server()
-                answer = call_server(message)
+        with while_server_starts():
+            pass
+        answer = call_server(message)
     if not answer:
         raise Problem(f"the server did not start: run python3 {__file__} to see why")
     if "error" in answer[1]:
@@ -686,14 +701,18 @@ def button_row(buttons: list[Json]) -> Json:
     return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
 
 
-def card_with_links(hook: Hook, page: str, token: str) -> Notice:
+def page_notice(hook: Hook) -> Notice:
     lang = hook.settings["NOTIFY_LANG"]
     notes = [say(lang, "local_links", core.host_name())] if Address.of(hook.settings).links_are_local else []
     closing = [*grant_blocks(hook.event, lang), Block("note", " ".join([*notes, say(lang, "dead_links")]))]
-    actions = offered_actions(hook.event, lang)
+    return core.permission_notice(hook, closing)._replace(cut_note=say(lang, "cut"))
+
+
+def with_links(notice: Notice, event: Json, page: str, token: str) -> Notice:
+    actions = offered_actions(event, notice.lang)
     buttons = tuple((action, label, f"{page}/{action}?id={token}") for action, label in actions.items())
     row = button_row([button(name, label, {"type": "open_url", "default_url": url}) for name, label, url in buttons])
-    return core.permission_notice(hook, closing)._replace(buttons=buttons, controls=(row,), cut_note=say(lang, "cut"))
+    return notice._replace(buttons=buttons, controls=(row,))
 
 
 class WaitingHook:
@@ -743,17 +762,23 @@ class WaitingHook:
         hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
         assert hook.settings.app
         core.mark(core.session_mark(hook.session, "carded"))
-        notice = core.notice_fields(core.permission_notice(hook, grant_blocks(hook.event, lang)))
-        chat = chat_fields(hook.settings.app, lang, hook)
+        with while_server_starts():
+            notice = core.notice_fields(core.permission_notice(hook, grant_blocks(hook.event, lang)))
+            chat = chat_fields(hook.settings.app, lang, hook)
         return call_or_start_server({"do": "register", "event": hook.event, "notice": notice, **chat})[0]
 
     def _ask_on_page(self) -> socket.socket:
         hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
-        headline = core.say(lang, core.request_headline(hook.event))
-        heading = [headline, core.session_label(hook), core.subagent_line(hook)]
-        page = {"address": Address.of(hook.settings), "heading": heading}
+        with while_server_starts():
+            import http.client  # noqa: F401 (sending needs it, and it is slow to load)
+
+            notice = page_notice(hook)
+        page = {
+            "address": Address.of(hook.settings),
+            "heading": [notice.headline, notice.where, core.subagent_line(hook)],
+        }
         connection, reply = call_or_start_server({"do": "register", "event": hook.event, "lang": lang, **page})
-        card = card_with_links(hook, reply["page"], reply["token"])
+        card = with_links(notice, hook.event, reply["page"], reply["token"])
         threading.Thread(target=self._send, args=[card], daemon=True).start()
         return connection
 
@@ -988,7 +1013,7 @@ class PageServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, address: Address, requests: Requests) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        super().__init__((address.host, address.port), PageHandler)
+        super().__init__((address.host, address.port), page_handler())
         self.requests = requests
         self.exposed = False
 
@@ -997,105 +1022,112 @@ class PageServer(socketserver.ThreadingTCPServer):
             core.log(f"the page failed: {type(error).__name__}")  # its message might hold the token
 
 
-class PageHandler(BaseHTTPRequestHandler):
-    server: PageServer
-    timeout = 30
-    default_request_version = "HTTP/1.0"  # so that a garbled request line still gets a status
-    error_message_format = "%(code)d %(explain)s\n"
-    error_content_type = "text/plain; charset=utf-8"
+@functools.cache
+def page_handler() -> type[socketserver.BaseRequestHandler]:
+    """Made on first use: http.server takes longer to import than a hook takes to reach the server."""
+    from http.server import BaseHTTPRequestHandler
 
-    def handle(self) -> None:
-        # A timeout on each read would let a client that drips bytes stay for ever.
-        deadline = threading.Timer(HTTP_SECONDS, self._stop_reading)
-        deadline.start()
-        try:
-            super().handle()
-        finally:
-            deadline.cancel()
+    class PageHandler(BaseHTTPRequestHandler):
+        server: PageServer
+        timeout = 30
+        default_request_version = "HTTP/1.0"  # so that a garbled request line still gets a status
+        error_message_format = "%(code)d %(explain)s\n"
+        error_content_type = "text/plain; charset=utf-8"
 
-    def _stop_reading(self) -> None:
-        with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RD)
+        def handle(self) -> None:
+            # A timeout on each read would let a client that drips bytes stay for ever.
+            deadline = threading.Timer(HTTP_SECONDS, self._stop_reading)
+            deadline.start()
+            try:
+                super().handle()
+            finally:
+                deadline.cancel()
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Nothing: the request line holds the token."""
+        def _stop_reading(self) -> None:
+            with contextlib.suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RD)
 
-    def version_string(self) -> str:
-        return "claude-notify"
+        def log_message(self, format: str, *args: Any) -> None:
+            """Nothing: the request line holds the token."""
 
-    def send_response(self, code: int, message: str | None = None) -> None:
-        super().send_response(code)  # without the message, which can quote the request
-        for name, value in HEADERS.items():
-            self.send_header(name, value)
+        def version_string(self) -> str:
+            return "claude-notify"
 
-    def _reply(self, status: int, page: str, headers: dict[str, str] | None = None) -> None:
-        body = core.encode_text(page)
-        self.send_response(status)
-        fixed = {"Content-Type": "text/html; charset=utf-8", "Content-Length": str(len(body))}
-        for name, value in {**fixed, **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        def send_response(self, code: int, message: str | None = None) -> None:
+            super().send_response(code)  # without the message, which can quote the request
+            for name, value in HEADERS.items():
+                self.send_header(name, value)
 
-    def do_GET(self) -> None:
-        self._route(None)
+        def _reply(self, status: int, page: str, headers: dict[str, str] | None = None) -> None:
+            body = core.encode_text(page)
+            self.send_response(status)
+            fixed = {"Content-Type": "text/html; charset=utf-8", "Content-Length": str(len(body))}
+            for name, value in {**fixed, **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
-    do_HEAD = do_GET
+        def do_GET(self) -> None:
+            self._route(None)
 
-    def do_POST(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal() or "Transfer-Encoding" in self.headers:
-            self.send_error(400 if length else 411)
-        elif len(length) > 9 or int(length) > MAX_FORM_BYTES:
-            self.send_error(413)
-        elif len(body := self.rfile.read(int(length))) < int(length):
-            self.send_error(408)
-        else:
-            with self.server.requests.job():  # the last answer must not let the server leave before its page is out
-                self._route(parse_qs(body.decode("utf-8", "replace")))
+        do_HEAD = do_GET
 
-    def _route(self, form: Form | None) -> None:
-        path, _, query = self.path.partition("?")
-        action = path.rpartition("/")[2]  # a tunnel may put a path of its own in front
-        request = self.server.requests.find(parse_qs(query).get("id", [""])[0])
-        if not request or not request.heading or action not in request.actions:
-            self._reply(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
-        elif not self._is_admitted():
-            self._ask_passcode(request, action, form)
-        elif not (event := request.event) or request.action:
-            request.ended.wait(CONFIRM_SECONDS)
-            self._reply(410, ending_page(request, tried=form is not None))
-        elif form is None:
-            self._reply(200, request_page(request, event, action))
-        elif not same(typed_text(form, "key"), request.form_key):
-            self._reply(403, request_page(request, event, action))
-        elif (result := request.answer(action, form)) == "incomplete":
-            self._reply(400, request_page(request, event, action, say(request.lang, "unanswered")))
-        elif result == "taken":
-            title = f"✓ {request.actions[action]}"
-            self._reply(200, document(request.lang, title, paragraph(say(request.lang, "received"))))
-        else:
-            self._reply(410, ending_page(request, tried=True))
+        def do_POST(self) -> None:
+            length = self.headers.get("Content-Length", "")
+            if not length.isdecimal() or "Transfer-Encoding" in self.headers:
+                self.send_error(400 if length else 411)
+            elif len(length) > 9 or int(length) > MAX_FORM_BYTES:
+                self.send_error(413)
+            elif len(body := self.rfile.read(int(length))) < int(length):
+                self.send_error(408)
+            else:
+                with self.server.requests.job():  # the server must not leave before this page is out
+                    self._route(parse_qs(body.decode("utf-8", "replace")))
 
-    def _is_admitted(self) -> bool:
-        """Another Host, or a proxy's header, means a tunnel that we were not told of, or DNS rebinding."""
-        forwarded = any(name in self.headers for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host"))
-        with contextlib.suppress(ValueError):
-            host = urlsplit("//" + self.headers.get("Host", "localhost")).hostname or ""
-            if core.is_loopback(host) and not (self.server.exposed or forwarded):
-                return True
-        cookies = ";".join(self.headers.get_all("Cookie", [])).split(";")
-        return any(same(cookie.strip(), f"{COOKIE}={cookie_for(passcode())}") for cookie in cookies)
+        def _route(self, form: Form | None) -> None:
+            path, _, query = self.path.partition("?")
+            action = path.rpartition("/")[2]  # a tunnel may put a path of its own in front
+            request = self.server.requests.find(parse_qs(query).get("id", [""])[0])
+            if not request or not request.heading or action not in request.actions:
+                self._reply(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
+            elif not self._is_admitted():
+                self._ask_passcode(request, action, form)
+            elif not (event := request.event) or request.action:
+                request.ended.wait(CONFIRM_SECONDS)
+                self._reply(410, ending_page(request, tried=form is not None))
+            elif form is None:
+                self._reply(200, request_page(request, event, action))
+            elif not same(typed_text(form, "key"), request.form_key):
+                self._reply(403, request_page(request, event, action))
+            elif (result := request.answer(action, form)) == "incomplete":
+                self._reply(400, request_page(request, event, action, say(request.lang, "unanswered")))
+            elif result == "taken":
+                title = f"✓ {request.actions[action]}"
+                self._reply(200, document(request.lang, title, paragraph(say(request.lang, "received"))))
+            else:
+                self._reply(410, ending_page(request, tried=True))
 
-    def _ask_passcode(self, request: Request, action: str, form: Form | None) -> None:
-        given = cookie_for(typed_text(form or {}, "passcode"))
-        if not same(given, cookie_for(passcode())):
-            self._reply(200 if form is None else 403, passcode_page(request.lang, wrong=form is not None))
-            return
-        secure = "; Secure" if self.headers.get("X-Forwarded-Proto") == "https" else ""
-        cookie = f"{COOKIE}={given}; Max-Age={400 * core.DAY}; Path=/; HttpOnly; SameSite=Lax{secure}"
-        self._reply(303, "", {"Location": f"{action}?id={request.token}", "Set-Cookie": cookie})
+        def _is_admitted(self) -> bool:
+            """Another Host, or a proxy's header, means a tunnel that we were not told of, or DNS rebinding."""
+            forwarded = any(name in self.headers for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host"))
+            with contextlib.suppress(ValueError):
+                host = urlsplit("//" + self.headers.get("Host", "localhost")).hostname or ""
+                if core.is_loopback(host) and not (self.server.exposed or forwarded):
+                    return True
+            cookies = ";".join(self.headers.get_all("Cookie", [])).split(";")
+            return any(same(cookie.strip(), f"{COOKIE}={cookie_for(passcode())}") for cookie in cookies)
+
+        def _ask_passcode(self, request: Request, action: str, form: Form | None) -> None:
+            given = cookie_for(typed_text(form or {}, "passcode"))
+            if not same(given, cookie_for(passcode())):
+                self._reply(200 if form is None else 403, passcode_page(request.lang, wrong=form is not None))
+                return
+            secure = "; Secure" if self.headers.get("X-Forwarded-Proto") == "https" else ""
+            cookie = f"{COOKIE}={given}; Max-Age={400 * core.DAY}; Path=/; HttpOnly; SameSite=Lax{secure}"
+            self._reply(303, "", {"Location": f"{action}?id={request.token}", "Set-Cookie": cookie})
+
+    return PageHandler
 
 
 # --- 7. Wire formats -------------------------------------------------------------------------------------------------
@@ -1301,6 +1333,8 @@ def discover(app: Destination) -> Endpoint:
 
 
 def open_websocket(url: str) -> socket.socket:
+    from http.client import parse_headers
+
     key = base64.b64encode(os.urandom(16)).decode()
     upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": key}
     with contextlib.ExitStack() as on_failure:
@@ -1379,7 +1413,7 @@ class Link:
             try:
                 self._connect_and_listen()
             except Exception as error:
-                told = isinstance(error, (Problem, OSError)) and not isinstance(error, HTTPException)
+                told = isinstance(error, (Problem, OSError))
                 self.problem = str(error) if told else type(error).__name__  # others might quote the URL
             if not self.connected and not self._needed.is_set():
                 NETWORK.switch()
@@ -1504,10 +1538,9 @@ def chat_controls(request: Request) -> tuple[Json, ...]:
     elif approvals:
         controls.append(button_row([chat_button(request, action) for action in approvals]))
     if "deny" in request.actions:
-        fields = [text_input("reason", reason_label(request.event, request.lang))]
-        controls.append(
-            {"tag": "form", "name": "refusal", "elements": [*fields, chat_button(request, "deny", submits=True)]}
-        )
+        reason = text_input("reason", reason_label(request.event, request.lang))
+        submit = chat_button(request, "deny", submits=True)
+        controls.append({"tag": "form", "name": "refusal", "elements": [reason, submit]})
         controls.append(chat_button(request, "interrupt"))  # outside the form: Claude Code drops its reason
     return tuple(controls)
 
@@ -1536,8 +1569,8 @@ class ChatCard:
         self._parcel: core.Parcel | None = None
         self._grants = say(request.lang, "grants", request.actions.get("always"))
         self._questions = core.questions_of(request.event)
-        self._approved = "was_answered" if self._questions else "was_approved"
-        self._approved = self._approved if "tool_name" in request.event else "was_confirmed"
+        is_test = "tool_name" not in request.event
+        self._approved = "was_confirmed" if is_test else "was_answered" if self._questions else "was_approved"
         self._typed: list[str] = []
         self._quiet = Deadline(0)  # Feishu undoes an update that overlaps with the answer to a click
         self.notice = self._with_controls(notice._replace(cut_note="", key=core.digest(request.token)))
@@ -1569,10 +1602,8 @@ class ChatCard:
             outcome, colour = {"terminal": "was_terminal", "expired": "was_expired"}.get(ending, "was_over"), "grey"
             lines = [say(request.lang, ending)]
         granted = ending == "answered" and request.action == "always"
-        blocks = [
-            Block("plain", "\n".join(lines)),
-            *(notice.blocks if granted else self._without_grants(notice.blocks)),
-        ]
+        blocks = [Block("plain", "\n".join(lines))]
+        blocks += notice.blocks if granted else self._without_grants(notice.blocks)
         headline = f"{say(request.lang, outcome)} · {notice.headline}"
         return notice._replace(headline=headline, colour=colour, blocks=blocks, controls=(), awaited=True)
 
@@ -1599,9 +1630,8 @@ class ChatCard:
             time.sleep(self._quiet.left())
         if self._parcel:  # also after a click, whose answer carried the new card: nothing says that it arrived
             route = self.app._replace(replaces=self.message_id)
-            if (
-                result := self._parcel.deliver(self._closed(self._request.ending), route, time.time())
-            ).outcome != "sent":
+            result = self._parcel.deliver(self._closed(self._request.ending), route, time.time())
+            if result.outcome != "sent":
                 core.log(f"a card may still show its buttons: {result.detail}")
                 return
         self._request.card = None
@@ -1834,9 +1864,7 @@ class Conversations:
         patience = Deadline(time.time() + 2)
         while True:
             cards = [core.read_state(core.MESSAGES / core.digest(quoted)) for quoted in reply.quoted]
-            name = next(
-                filter(None, (string(card.get("session")) for card in cards if card.get("owner") == reply.owner)), ""
-            )
+            name = next((string(card.get("session")) for card in cards if card.get("owner") == reply.owner), "")
             if name in self._by_id or not patience.left():
                 return name, self._by_id.get(name)
             time.sleep(0.05)
@@ -1875,9 +1903,13 @@ LATE_SECONDS = 600
 UNSAVED = "the command line"  # the source of an app that set-up is still trying out
 
 
+def is_on_file(app: Destination) -> bool:
+    return Path(app.source) in map(Path, core.USER_ENV_FILES)
+
+
 def is_still_named(app: Destination) -> bool:
     """False once the user has taken an app or its owner out of their .env, whatever a running hook remembers."""
-    if Path(app.source) not in map(Path, core.USER_ENV_FILES):
+    if not is_on_file(app):
         return True
     with contextlib.suppress(Problem):
         on_file = core.Source("", core.parse_env(core.read_settings_file(Path(app.source)))[0])
@@ -2057,7 +2089,7 @@ class HookHandler(socketserver.BaseRequestHandler):
                 raise Problem("a server of another version is still answering earlier requests")
             server.last_used = time.monotonic()
             chat = server.chat_for(message) if "app" in message else None
-            page = "" if chat else server.page_for(Address(*message["address"]))
+            page = server.page_for(Address(*message["address"])) if "address" in message else ""
             if order != "register":
                 send_line(self.request, {"page": page})
                 return
@@ -2294,7 +2326,7 @@ def checked_id(text: str, prefix: str, option: str) -> str:
 
 def save_app(app: Destination) -> Destination:
     """Where it was set, if that is a file of the user's."""
-    path = Path(app.source) if app.source in map(str, map(Path, core.USER_ENV_FILES)) else core.HOME / ".env"
+    path = Path(app.source) if is_on_file(app) else core.HOME / ".env"
     core.save_variables(path, dict(zip(core.APP_SETTINGS, (app.url, app.secret, app.app_id, app.owner))))
     print(f"Saved app {app.app_id} in {path}.", flush=True)
     return app._replace(source=str(path))
@@ -2458,7 +2490,7 @@ def dry_run() -> None:
             request = Request({"event": hook.event, "lang": lang}, unconnected)
         notice = ChatCard(request, core.permission_notice(hook, grant_blocks(hook.event, lang)), app).notice
     else:
-        notice = card_with_links(hook, address.page(address.port or 80), "dry-run")
+        notice = with_links(page_notice(hook), hook.event, address.page(address.port or 80), "dry-run")
     core.print_message(notice, hook.settings)
 
 

@@ -55,7 +55,7 @@ def spawn_detached(command: list[str], environment: dict[str, str], stdin: int =
     with open(os.devnull, "r+b", buffering=0) as null:
         streams = [stream if stream >= 0 else null.fileno() for stream in (stdin, stdout, -1)]
         try:
-            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+            actions = [(os.POSIX_SPAWN_DUP2, stream, target) for target, stream in enumerate(streams)]
             return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
         except (AttributeError, NotImplementedError):  # Windows, and builds whose posix_spawn lacks setsid
             import subprocess

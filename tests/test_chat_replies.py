@@ -229,6 +229,13 @@ def test_what_starts_nothing(box, app):
     assert not (box.folder / "state/muted-until").exists()
 
 
+def test_a_reply_that_cannot_be_recorded_is_not_run(box, app):
+    card = stop_card(box, app)
+    shutil.rmtree(box.folder / "state/messages")
+    (box.folder / "state/messages").touch()
+    assert ("might run twice" in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
+
+
 def test_mute_and_unmute(box, app):
     card = stop_card(box, app)
     assert "Muted for 2h 0m" in app.answers_to(app.say("/mute"))[0]

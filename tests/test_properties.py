@@ -113,7 +113,7 @@ def notices(raw_event):
         yield notice
     if hook.kind == "PermissionRequest":
         cn.RequestWatch(hook)
-        yield server.card_with_links(hook, "http://127.0.0.1:1", "t")
+        yield server.with_links(server.page_notice(hook), hook.event, "http://127.0.0.1:1", "t")
         with socket.socket(socket.AF_UNIX) as unconnected:
             request = server.Request({"event": hook.event, "lang": "en", "heading": ["h"]}, unconnected)
             server.request_page(request, hook.event, "allow")
