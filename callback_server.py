@@ -149,6 +149,7 @@ WORDING = {
     ),
     "choose": ("请选择", "Choose"),
     "press": ("点一下，完成设置", "Press to finish the set-up"),
+    "setup_over": ("设置没有完成，请重新运行。", "The set-up was not finished. Run it again."),
     "was_approved": ("已批准", "Approved"),
     "was_answered": ("已回答", "Answered"),
     "was_confirmed": ("已确认", "Confirmed"),
@@ -310,6 +311,24 @@ def decision_for(event: Json, action: str, form: Form) -> Json | None:
     if event.get("tool_name") == "ExitPlanMode":
         return {"behavior": "allow", "updatedInput": mapping(event.get("tool_input"))}
     return {"behavior": "allow"}
+
+
+def button(action: str, label: str, behavior: Json) -> Json:
+    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
+    return {"tag": "button", "type": style, "text": core.plain_text(label), "behaviors": [behavior]}
+
+
+def button_row(buttons: list[Json]) -> Json:
+    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
+    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
+
+
+def random_code() -> str:
+    return "-".join("".join(secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(4)) for _ in range(3))
+
+
+def same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(core.encode(given), core.encode(expected))
 
 
 def send_line(connection: socket.socket, message: Json) -> None:
@@ -550,7 +569,8 @@ def is_open(session: Session) -> bool:
 # --- 4. Hook socket --------------------------------------------------------------------------------------------------
 #
 # One JSON object a line. A hook opens with {"do": "register", ...} and gets {"page", "token"} or {"error"}. Later the
-# server may send {"delivery"} and {"decision"}, and the hook closes with {"ending"}. Other orders get one reply.
+# server may send {"delivery"} and {"decision"}, in either order, and the hook closes with {"ending"}.
+# "listen", "status" and "stop" get one reply.
 
 PROTOCOL = 2
 NETWORK_VARIABLES = r"(?i:(?:https?|no)_proxy)|SSL_CERT_(?:FILE|DIR)"
@@ -644,19 +664,20 @@ def spawn_server() -> int:
     return reader
 
 
-def server_answers() -> bool:
-    if answer := call_server({"do": "listen"}):
+def query_server(order: str) -> Json:
+    """{} if none is running."""
+    if answer := call_server({"do": order}):
         answer[0].close()
-    return bool(answer)
+    return answer[1] if answer else {}
 
 
 @contextlib.contextmanager
 def while_server_starts() -> Iterator[None]:
     """Start one if none answers. The caller can do its own work meanwhile."""
     with contextlib.ExitStack() as on_exit:
-        if not server_answers():
+        if not query_server("listen"):
             core.lock(on_exit.enter_context(start_lock := core.open_private(core.STATE / "start.lock", "ab")))
-            if server_answers():  # a hook ahead of us has started it
+            if query_server("listen"):  # a hook ahead of us has started it
                 start_lock.close()
             else:
                 on_exit.callback(os.close, ready := spawn_server())
@@ -667,13 +688,14 @@ def while_server_starts() -> Iterator[None]:
 def call_or_start_server(message: Json) -> tuple[socket.socket, Json]:
     if not (answer := call_server(message)):
         with while_server_starts():
-            pass
+            pass  # there is nothing to do meanwhile
         answer = call_server(message)
     if not answer:
         raise Problem(f"the server did not start: run python3 {__file__} to see why")
     if "error" in answer[1]:
         answer[0].close()
-        raise Problem(answer[1]["error"])
+        cure = f". Answer them, or run: python3 {__file__} stop" if "another version" in answer[1]["error"] else ""
+        raise Problem(answer[1]["error"] + cure)
     return answer
 
 
@@ -691,14 +713,8 @@ def order_server(message: Json) -> Json:
 # --- 5. Waiting hook -------------------------------------------------------------------------------------------------
 
 
-def button(action: str, label: str, behavior: Json) -> Json:
-    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
-    return {"tag": "button", "type": style, "text": core.plain_text(label), "behaviors": [behavior]}
-
-
-def button_row(buttons: list[Json]) -> Json:
-    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
-    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
+def chat_notice(hook: Hook) -> Notice:
+    return core.permission_notice(hook, grant_blocks(hook.event, hook.settings["NOTIFY_LANG"]))
 
 
 def page_notice(hook: Hook) -> Notice:
@@ -763,7 +779,7 @@ class WaitingHook:
         assert hook.settings.app
         core.mark(core.session_mark(hook.session, "carded"))
         with while_server_starts():
-            notice = core.notice_fields(core.permission_notice(hook, grant_blocks(hook.event, lang)))
+            notice = core.notice_fields(chat_notice(hook))
             chat = chat_fields(hook.settings.app, lang, hook)
         return call_or_start_server({"do": "register", "event": hook.event, "notice": notice, **chat})[0]
 
@@ -892,10 +908,6 @@ nav a { display: block; padding: .6rem 0; color: var(--link) }
 """
 
 
-def random_code() -> str:
-    return "-".join("".join(secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(4)) for _ in range(3))
-
-
 def passcode() -> str:
     """Made on first use. Its 59 bits need no lock-out, which would let anyone in the group lock the owner out."""
     with core.open_private(core.STATE / "passcode", "a+b") as file:
@@ -912,10 +924,6 @@ def passcode() -> str:
 def cookie_for(code: str) -> str:
     """However it was typed: in capitals, with spaces, without the hyphens."""
     return hmac.new(core.encode("".join(filter(str.isalnum, code.lower()))), COOKIE.encode(), "sha256").hexdigest()
-
-
-def same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(core.encode(given), core.encode(expected))
 
 
 def shown(text: object) -> str:
@@ -1600,7 +1608,7 @@ class ChatCard:
             lines = [say(request.lang, "you_chose", request.actions[request.action]), *self._typed]
         else:
             outcome, colour = {"terminal": "was_terminal", "expired": "was_expired"}.get(ending, "was_over"), "grey"
-            lines = [say(request.lang, ending)]
+            lines = [say(request.lang, "setup_over" if self._approved == "was_confirmed" else ending)]
         granted = ending == "answered" and request.action == "always"
         blocks = [Block("plain", "\n".join(lines))]
         blocks += notice.blocks if granted else self._without_grants(notice.blocks)
@@ -1900,20 +1908,26 @@ class Conversations:
 # --- 11. Chat --------------------------------------------------------------------------------------------------------
 
 LATE_SECONDS = 600
-UNSAVED = "the command line"  # the source of an app that set-up is still trying out
+TRIAL = "set-up process "  # with its id: the source of an app that counts only while that process tries it out
 
 
-def is_on_file(app: Destination) -> bool:
-    return Path(app.source) in map(Path, core.USER_ENV_FILES)
+def file_of(app: Destination) -> Path | None:
+    """The user's .env that names an app, if one does. Overrides add their own name to a source."""
+    return next((path for path in map(Path, core.USER_ENV_FILES) if f"{app.source} ".startswith(f"{path} ")), None)
 
 
 def is_still_named(app: Destination) -> bool:
     """False once the user has taken an app or its owner out of their .env, whatever a running hook remembers."""
-    if not is_on_file(app):
+    if app.source.startswith(TRIAL):
+        return is_alive(int(app.source.removeprefix(TRIAL)))
+    if not (path := file_of(app)):
         return True
     with contextlib.suppress(Problem):
-        on_file = core.Source("", core.parse_env(core.read_settings_file(Path(app.source)))[0])
-        return (on_file.get("FEISHU_APP_ID"), on_file.get("FEISHU_OWNER_ID")) == (app.app_id, app.owner)
+        on_file = core.Source("", core.parse_env(core.read_settings_file(path))[0])
+        overridden = app.source != str(path)
+        return on_file.get("FEISHU_APP_ID") == app.app_id and (
+            overridden or on_file.get("FEISHU_OWNER_ID") == app.owner
+        )
     return False
 
 
@@ -1938,7 +1952,7 @@ class Chat:
 
     def update(self, app: Destination, message: Json) -> None:
         is_new = not self.apps
-        self.apps = {**{source: each for source, each in self.apps.items() if source != UNSAVED}, app.source: app}
+        self.apps = {**{source: each for source, each in self.apps.items() if is_still_named(each)}, app.source: app}
         self.lang, self._pairing_code, self.paired = message["lang"], message.get("pairing_code", ""), ""
         for name, session in message["sessions"].items():
             self.conversations.remember(name, Session(**session))
@@ -1993,7 +2007,8 @@ class Chat:
         return toast("warning", say(self.lang, "not_here", core.host_name()))
 
     def _take_message(self, sender: Json, message: Json) -> None:
-        if self._pairing_code and same(message_text(message).lower(), self._pairing_code):
+        pairing = self._pairing_code and is_still_named(self.link.app)
+        if pairing and same(message_text(message).lower(), self._pairing_code):
             self._pairing_code, self.paired = "", string(sender.get("open_id"))
             self._conclude(Reply(message, self.link.app, self.lang), say(self.lang, "paired"))
             return
@@ -2326,7 +2341,7 @@ def checked_id(text: str, prefix: str, option: str) -> str:
 
 def save_app(app: Destination) -> Destination:
     """Where it was set, if that is a file of the user's."""
-    path = Path(app.source) if is_on_file(app) else core.HOME / ".env"
+    path = file_of(app) or core.HOME / ".env"
     core.save_variables(path, dict(zip(core.APP_SETTINGS, (app.url, app.secret, app.app_id, app.owner))))
     print(f"Saved app {app.app_id} in {path}.", flush=True)
     return app._replace(source=str(path))
@@ -2351,10 +2366,9 @@ def given_app(settings: Settings, options: Json) -> Destination | None:
 
 
 def app_status(app: Destination) -> Json:
-    if not (answer := call_server({"do": "status"})):
+    if not (status := query_server("status")):
         raise Problem("The server has stopped. Try again")
-    answer[0].close()
-    return mapping(mapping(answer[1].get("apps")).get(app.app_id))
+    return mapping(mapping(status.get("apps")).get(app.app_id))
 
 
 def connect_app(app: Destination, lang: str, **extra: str) -> None:
@@ -2385,11 +2399,12 @@ def await_test_press(app: Destination, settings: Settings) -> None:
     test = {"event": {"cwd": ""}, "actions": {"allow": say(lang, "press")}, "notice": notice}
     with call_or_start_server({"do": "register", **test, **chat_fields(app, lang)})[0] as connection:
         connection.settimeout(3 * core.REQUEST_SECONDS)
-        if (sent := receive_line(connection)).get("delivery") != "sent":
+        sent = receive_line(connection)  # a quick press can overtake it
+        if sent.get("delivery") != "sent" and "decision" not in sent:
             raise Problem(f"The test card was not delivered. {sent.get('detail') or f'See {core.LOG_FILE}'}")
         print("Sent a test card. Press its button in Feishu...", flush=True)
         connection.settimeout(PRESS_SECONDS)
-        pressed = "decision" in receive_line(connection)
+        pressed = "decision" in sent or "decision" in receive_line(connection)
         with contextlib.suppress(OSError):
             send_line(connection, {"ending": "answered" if pressed else "expired"})
     if not pressed:
@@ -2401,10 +2416,14 @@ def setup_app() -> None:
     lang, app = settings["NOTIFY_LANG"], given_app(settings, core.parse_object(core.read_stdin()))
     if not re.search(FEISHU_HOSTS, url := app.url if app else settings["FEISHU_BASE_URL"]):
         print(f"Feishu's address is {url}, from FEISHU_BASE_URL.", flush=True)
-    app = app or save_app(register_app(settings))  # at once: its secret is shown nowhere else
+    order_server({"do": "listen"})  # fails now rather than after an app is made
+    if not app:  # saved at once, since its secret is shown nowhere else; without an owner it displaces no webhook
+        made = register_app(settings)
+        has_webhook = settings.destination and not settings.app
+        app = save_app(made._replace(owner="") if has_webhook else made)._replace(owner=made.owner)
     if not isinstance(token := core.app_token(app), str):
         raise Problem(token.detail)
-    trial = app._replace(source=UNSAVED)  # what is pasted replaces nothing until it has worked
+    trial = app._replace(source=f"{TRIAL}{os.getpid()}")  # what is pasted replaces nothing until it has worked
     trial = trial if trial.owner else pair_owner(trial, lang)
     connect_app(trial, lang)
     await_test_press(trial, settings)
@@ -2451,8 +2470,8 @@ def ask_server(order: str) -> None:
         f"{name} {'connected' if app['up'] else 'not connected ' + app['problem']}".strip()
         for name, app in status.get("apps", {}).items()
     ]
-    state, places = "Stopped" if order == "stop" else "Running", ", ".join(status["pages"] + apps) or "no page yet"
-    print(f"{state}: pid {status['pid']}, {status['waiting']} waiting, {places}")
+    state, places = ("Stopped", []) if order == "stop" else ("Running", status["pages"] + apps)
+    print(f"{state}: pid {status['pid']}", f"{status['waiting']} waiting", *places, sep=", ")
 
 
 def check() -> None:
@@ -2488,7 +2507,7 @@ def dry_run() -> None:
     if app := hook.settings.app:
         with socket.socket(socket.AF_UNIX) as unconnected:
             request = Request({"event": hook.event, "lang": lang}, unconnected)
-        notice = ChatCard(request, core.permission_notice(hook, grant_blocks(hook.event, lang)), app).notice
+        notice = ChatCard(request, chat_notice(hook), app).notice
     else:
         notice = with_links(page_notice(hook), hook.event, address.page(address.port or 80), "dry-run")
     core.print_message(notice, hook.settings)
@@ -2503,7 +2522,7 @@ def main(arguments: list[str]) -> int:
         "": serve_in_foreground,
         "status": functools.partial(ask_server, "status"),
         "stop": functools.partial(ask_server, "stop"),
-        # These, like the two above, are claude_notify.py's to call.
+        # The rest, like --wait and --listen, are not for users.
         "--on-demand": serve_on_demand,
         "--check": check,
         "--setup": setup_app,

@@ -638,11 +638,12 @@ def mark(name: str, within: float = DAY) -> bool:
 def prune(folder: Path, seconds: float, count: int) -> None:
     """Keep at most `count` files, the newest, and none much older than `seconds`. Most calls only count them."""
     with contextlib.suppress(OSError):
-        if len(os.listdir(folder)) <= count and age(MARKS / f"pruned-{folder.name}") < 3600:
+        crowded = len(os.listdir(folder)) > count
+        if not crowded and age(MARKS / f"pruned-{folder.name}") < 3600:
             return
         mark(f"pruned-{folder.name}")
         for rank, (file_age, path) in enumerate(sorted((age(path), path) for path in folder.iterdir())):
-            if rank >= 0.75 * count or file_age > seconds:
+            if (crowded and rank >= 0.75 * count) or file_age > seconds:
                 remove(path)
 
 
@@ -912,31 +913,6 @@ def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Tu
     return Turn("\n\n".join(parts), found.thinking(), final, stamp(first), ended, identity, caught_up)
 
 
-FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
-
-
-def split_fences(markdown: str) -> list[tuple[str | None, str]]:
-    """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
-    pieces: list[tuple[str | None, list[str]]] = [(None, [])]
-    fence, indent, nested = "", 0, False
-    for line in markdown.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
-        language, lines = pieces[-1]
-        opening = re.fullmatch(FENCE, line) if "```" in line or "~~~" in line else None
-        if not fence and opening:
-            fence, indent = opening[2], len(opening[1])
-            pieces.append((opening[3], []))
-        elif not fence:
-            lines.append(line)
-        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not nested:
-            fence = ""
-            pieces.append((None, []))
-        else:
-            if opening and opening[2] == fence and language in ("markdown", "md"):
-                nested = bool(opening[3])  # Claude quotes documents without lengthening the outer fence
-            lines.append(line[:indent].lstrip() + line[indent:])
-    return [(language, "\n".join(lines)) for language, lines in pieces if lines]
-
-
 # --- 5. When to notify ------------------------------------------------------------------------------------------------
 
 POLL_SECONDS = 0.25
@@ -972,6 +948,31 @@ COURTESY = (
 # Words in code, links and quotation marks are not addressed to the user.
 QUOTED = r"`[^`\n]*`|https?://[!-~]*[\w/]|\"[^\"\n]{0,200}\"|“[^”\n]{0,200}”|「[^」\n]{0,200}」"
 LIST_ITEM = r"\s*(?:[-*+]|\d+[.)、]|[A-Za-z][.)])\s"
+
+
+FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
+
+
+def split_fences(markdown: str) -> list[tuple[str | None, str]]:
+    """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
+    pieces: list[tuple[str | None, list[str]]] = [(None, [])]
+    fence, indent, nested = "", 0, False
+    for line in markdown.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
+        language, lines = pieces[-1]
+        opening = re.fullmatch(FENCE, line) if "```" in line or "~~~" in line else None
+        if not fence and opening:
+            fence, indent = opening[2], len(opening[1])
+            pieces.append((opening[3], []))
+        elif not fence:
+            lines.append(line)
+        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not nested:
+            fence = ""
+            pieces.append((None, []))
+        else:
+            if opening and opening[2] == fence and language in ("markdown", "md"):
+                nested = bool(opening[3])  # Claude quotes documents without lengthening the outer fence
+            lines.append(line[:indent].lstrip() + line[indent:])
+    return [(language, "\n".join(lines)) for language, lines in pieces if lines]
 
 
 def sentences(line: str) -> list[str]:
@@ -1719,6 +1720,7 @@ WORDING = {
     "no_text": ("（本轮没有文字答复）", "(No text in this turn.)"),
     "error": ("错误", "Error"),
     "reply_hint": ("回复这条消息即可继续", "Reply to this message to go on"),
+    "sample": ("这只是示例，背后没有会话可以回复。", "Only a sample: there is no session to reply to."),
     "pick_up": ("回到电脑前继续：{}", "To pick this up at the desk: {}"),
     "took": ("用时 {}", "Took {}"),
     "background": ("仍在后台运行：{}", "Still running in the background: {}"),
@@ -1799,6 +1801,11 @@ class Notice(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.headline} · {self.where}"
+
+
+def duration(seconds: float) -> str:
+    hours, minutes, rest = int(seconds // 3600), int(seconds // 60 % 60), int(seconds % 60)
+    return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
 
 
 def plain_text(text: str) -> Json:
@@ -1933,7 +1940,7 @@ RATE_LIMITS = (11232, 11233, 11247, 99991400, 230020, 230049)
 STALE_TOKEN = (99991661, 99991663, 99991665, 99991671)
 MESSAGE_GONE = (230011, 230110, 230031)
 WRONG_CREDENTIALS = (
-    "the app's id or secret is wrong, or the app is disabled. Check FEISHU_APP_ID and FEISHU_APP_SECRET (on Lark, "
+    "the app's id or secret is wrong, or the app is disabled. Check both in the developer console (on Lark, set "
     "FEISHU_BASE_URL=https://open.larksuite.com), or make another with setup --app --new"
 )
 # Feishu's codes that no retry mends, and what does.
@@ -1944,7 +1951,10 @@ REMEDIES = {
     19024: 'the bot demands a keyword: add "Claude" to its keywords',
     **dict.fromkeys((10003, 10014, 10015, 1000040344, 1000040345, 1000040351, *STALE_TOKEN), WRONG_CREDENTIALS),
     **dict.fromkeys((99991672, 230027), "give the app the scope im:message:send_as_bot, and publish a version"),
-    **dict.fromkeys((230034, 99992351, 99992361), "FEISHU_OWNER_ID is no user of this app: remove it, run setup --app"),
+    **dict.fromkeys(
+        (230034, 99992351, 99992361),
+        "the owner is no user of this app: run setup --app without --owner or FEISHU_OWNER_ID",
+    ),
     99991401: "this computer's address is not on the app's IP allow-list",
     99991403: "the tenant's monthly quota of API calls is spent: wait for next month, or use a webhook",
     230006: "switch the app's bot capability on in the developer console, and publish a version",
@@ -2233,7 +2243,7 @@ def flush_outbox(destinations: list[Destination], *, successors: bool = True) ->
             crowded = len(paths) > MAX_OUTBOX and path < paths[-MAX_OUTBOX]
             if crowded or waited > (CARD_SECONDS if record.get("replaces") else DAY):
                 Parcel(path, file).discard()
-                why = "from a full outbox" if crowded else "after a day in the outbox"
+                why = "from a full outbox" if crowded else f"after {duration(waited)} in the outbox"
                 log(f"dropped {why}: {mapping(record.get('notice')).get('where', path.name)}")
             elif route := route_for(record, destinations, successors):
                 if send_from_outbox(record, route).outcome in ("sent", "withdrawn"):
@@ -2294,9 +2304,9 @@ def parse_event(raw_event: bytes, fired: float) -> Hook:
         raise Problem(f"the event on stdin is not valid JSON: {error}") from None
     if not isinstance(event, dict):
         raise Problem("the event on stdin is not a JSON object")
-    for name in ("transcript_path", "cwd", "agent_id"):
-        if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in string(event.get(name))):
-            raise Problem(f"the event's {name} is no possible file name")
+    for name in ("transcript_path", "cwd", "agent_id"):  # these become file names
+        if not string(event.get(name)).isprintable():
+            event[name] = encode_text(event[name]).decode().replace("\0", "?")
     project = os.environ.get("CLAUDE_PROJECT_DIR") or string(event.get("cwd")) or os.getcwd()
     return Hook(event, Settings(Path(project)), fired)
 
@@ -2305,11 +2315,6 @@ def host_name() -> str:
     import socket
 
     return socket.gethostname().split(".")[0]
-
-
-def duration(seconds: float) -> str:
-    hours, minutes, rest = int(seconds // 3600), int(seconds // 60 % 60), int(seconds % 60)
-    return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
 
 
 def can_have_buttons() -> bool:
@@ -2710,6 +2715,7 @@ def dry_run(raw_event: bytes) -> None:
 
 # --- 12. Set-up ------------------------------------------------------------------------------------------------------
 
+INSTALLED_BY_PIP = os.path.basename(sys.argv[0]) == "claude-notify"
 CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
 # Event: what to register besides the command. Claude Code ends a hook after 600 s unless told otherwise.
 EVENTS: dict[str, Json] = {
@@ -2736,7 +2742,8 @@ DEMO_TURN = {
 def our_command(*arguments: str) -> str:
     import shlex
 
-    return shlex.join(["python3", SCRIPT, *arguments])
+    program = ["claude-notify"] if INSTALLED_BY_PIP else ["python3", SCRIPT]
+    return shlex.join([*program, *arguments])
 
 
 def hook_command(event: str) -> str:
@@ -2837,7 +2844,9 @@ def install(**connection: Any) -> int:
     for script in (SCRIPT, str(SERVER_SCRIPT)):
         with contextlib.suppress(OSError):  # only a head start for the first hook
             py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
-    print(f"Hooks {'registered' if changed else 'already registered'} in {CLAUDE_SETTINGS}.")
+    print(
+        f"claude-notify {__version__}. Hooks {'registered' if changed else 'already registered'} in {CLAUDE_SETTINGS}."
+    )
     if changed:
         print("Restart any open Claude Code session to use them.")
     connected = Settings(HOME).destination
@@ -2849,6 +2858,9 @@ def install(**connection: Any) -> int:
 
 
 def uninstall() -> int:
+    if can_have_buttons():  # it would go on taking replies
+        with contextlib.redirect_stdout(None):
+            run_server_program(b"", "stop")
     print(f"Hooks removed from {CLAUDE_SETTINGS}." if register({}) else f"No hooks of ours in {CLAUDE_SETTINGS}.")
     return 0
 
@@ -2891,7 +2903,7 @@ def setup_webhook(webhook: str | None, secret: str | None) -> None:
     if not (saved := [each for each in settings.destinations if each.source == str(path) and not each.app_id]):
         raise Problem(f"It holds no webhook yet: {our_command('setup', '--webhook', 'URL')}")
     if settings.destination and settings.destination.url != saved[0].url:
-        print(f"Note: {settings.destination} comes before it. Remove that to use this webhook.")
+        print(f"Note: {settings.destination} comes before it. Remove its lines to use this webhook.")
     deliver_now(welcome_notice(settings), saved[0])
     print("Sent a test card. It says when cards will come.")
 
@@ -2905,14 +2917,19 @@ def ask_connection() -> Json:
         answer = input("Press Enter to create an app, or paste an App ID or a webhook URL (or type skip): ").strip()
     else:
         answer = input("Webhook URL (Enter to skip): ").strip() or "skip"
-    if answer.startswith("cli_") or not answer:
-        return {"app": True, "app_id": answer}
-    if answer.lower() == "skip":
+    if answer.lower() in ("", "y", "yes"):
+        return {"app": True}
+    if answer.lower() in ("skip", "n", "no"):
         return {}
+    if re.fullmatch(r"cli_\S+", answer):
+        return {"app_id": answer}
+    if not answer.startswith("http"):
+        print("That is neither an App ID alone (cli_...) nor a URL.")
+        return ask_connection()
     return {"webhook": checked_webhook(answer), "secret": getpass.getpass("Signing secret (Enter if none): ") or None}
 
 
-def setup(webhook: str | None = None, secret: str | None = None, **app: Any) -> int:
+def connect(webhook: str | None = None, secret: str | None = None, **app: Any) -> int:
     if secret and webhook is None and Settings(HOME).app:
         app["app"] = True
     if not any(app.values()) and (webhook is not None or secret is not None):
@@ -2933,10 +2950,20 @@ def setup(webhook: str | None = None, secret: str | None = None, **app: Any) -> 
     elif not os.isatty(0):
         raise Problem(f"Say what to connect: {our_command('setup', '--app')}, or --webhook URL")
     elif connection := ask_connection():
-        return setup(**connection)
+        return connect(**connection)
     else:
         print(f"Skipped. Later: {our_command('setup')}")
     return 0
+
+
+def setup(**connection: Any) -> int:
+    if not our_hooks(read_state(CLAUDE_SETTINGS), "Stop"):
+        print(f"Note: no card comes from Claude Code until the hooks are registered: {our_command('install')}")
+    try:
+        return connect(**connection)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. To go on: {our_command('setup')}")
+        raise
 
 
 def card_lines(element: Json) -> Iterator[str]:
@@ -2971,9 +2998,9 @@ def demo() -> int:
         card = render(notice._replace(as_text=False))["card"]
         lines = [line for element in card["body"]["elements"] for line in card_lines(element)]
         print(f"┌ {notice.title}", *(f"│ {line}" for line in [notice.asked, "", *lines[:-1]]), "└", sep="\n")
-        print(f"To get this card in Feishu: {our_command('setup')}")
+        print(f"To get this card in Feishu: {our_command('install')}")
     else:
-        deliver_now(notice, settings.destination)
+        deliver_now(notice._replace(footer=say(notice.lang, "sample")), settings.destination)
         print("Sent the sample card to Feishu.")
     return 0
 
@@ -3088,7 +3115,7 @@ def run_command(arguments: list[str]) -> int:
     import argparse
 
     parser = argparse.ArgumentParser(
-        prog="claude_notify.py",
+        prog="claude-notify" if INSTALLED_BY_PIP else "claude_notify.py",
         description="Feishu/Lark cards for Claude Code. With no command, handles one hook event from stdin.",
     )
     parser.add_argument("--version", action="version", version=f"claude-notify {__version__}")

@@ -11,6 +11,7 @@ case ${1-} in
     echo "       ./install.sh --app                            and create a Feishu app from one link"
     echo "       ./install.sh --webhook URL [--secret SECRET]  or use a group's custom bot"
     echo "       ./install.sh --uninstall                      remove the hooks and the program"
+    echo "For an app that you made (--app-id, --owner) or a second one (--new), see docs/setup.md."
     exit
     ;;
 esac
@@ -22,7 +23,6 @@ python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' || {
 
 if [ "${1-}" = --uninstall ]; then
     python3 -B "$here/claude_notify.py" uninstall
-    python3 -B "$here/callback_server.py" stop >/dev/null 2>&1 || true
     rm -rf "$target/claude_notify.py" "$target/callback_server.py" "$target/__pycache__"
     echo "Your settings and log stay in $target; delete that folder to be rid of them."
     exit

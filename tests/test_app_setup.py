@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import signal
 import socket
 import stat
 import termios
@@ -120,7 +121,7 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
         ({"script": [(400, {"code": 230013})]}, [], "admin"),
         ({"handshake_refusal": (514, {}, {"handshake-autherrcode": "1000040350"})}, [], "too many connections"),
         ({"handshake_refusal": (403, {})}, [], "let WebSocket connections"),
-        ({}, ["--app-id", APP_ID, "--secret", "wrong"], "FEISHU_APP_SECRET"),
+        ({}, ["--app-id", APP_ID, "--secret", "wrong"], "id or secret is wrong"),
         ({}, ["--app-id", APP_ID], "--secret"),
         ({}, ["--app-id", "my app"], "starts with cli_"),
         ({}, ["--app-id", APP_ID, "--secret", APP_SECRET, "--owner", "me@example.com"], "starts with ou_"),
@@ -150,6 +151,37 @@ def test_a_new_secret(app, chat_box, start, old):
     assert (saved(chat_box), app.count("registration")) == ({**app.settings, "NOTIFY_LANG": "en"}, 0)
 
 
+def test_a_press_that_overtakes_feishus_answer(app, start):
+    app.stalled = True
+    finish(app, start("--app"))
+
+
+def test_a_new_app_that_does_not_work_yet_leaves_the_webhook_in_use(app, box, feishu, start):
+    app.script = [(400, {"code": 230013})]
+    assert start("--app").wait(30) == 1
+    box.fire(box.turn())
+    assert (len(feishu.messages), saved(box)["FEISHU_APP_SECRET"]) == (1, APP_SECRET)
+
+
+@pytest.mark.parametrize("how", ["after an interrupted set-up", "with an overridden owner", "by uninstalling"])
+def test_taking_the_app_away_ends_replies(app, chat_box, start, how):
+    chat_box.fire(chat_box.turn(), {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": OWNER} if "owner" in how else {})
+    link = app.link()
+    if "set-up" in how:
+        setup = start("--app")
+        app.wait(2)
+        setup.send_signal(signal.SIGINT)
+        assert ("Interrupted" in setup.communicate()[0], setup.returncode) == (True, 130)
+        until(lambda: app.wait(2).patches)
+    chat_box.cli("uninstall") if "uninstall" in how else (chat_box.folder / ".env").write_text("")
+    until(lambda: chat_box.server("status") and not link.open)
+
+
+def test_setup_without_hooks_says_so(box, feishu):
+    box.cli("uninstall")
+    assert "until the hooks are registered" in box.cli("setup", "--webhook", feishu.url).stdout
+
+
 def test_lark_and_slow_down(home, monkeypatch):
     lark = {"user_info": {"tenant_brand": "lark"}, "client_id": APP_ID}
     begun = {"device_code": "d", "verification_uri_complete": "https://open.feishu.cn/x", "expire_in": 60}
@@ -168,7 +200,7 @@ def test_doctor(app, chat_box):
     assert f"{APP_ID} connected" in chat_box.server("status").stdout
     chat_box.configure(FEISHU_APP_SECRET="wrong")
     done = chat_box.cli("doctor")
-    assert (done.returncode, "Check FEISHU_APP_ID and FEISHU_APP_SECRET" in done.stdout) == (1, True)
+    assert (done.returncode, "id or secret is wrong" in done.stdout) == (1, True)
 
 
 # --- Which destination
