@@ -2609,6 +2609,22 @@ def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, 
     return parcel.deliver(notice, destination, hook.fired, wanted=lambda: not (ends_with_dialog and watch.answered()))
 
 
+def notify(hook: Hook) -> bool:
+    """Send the event's card, if one is due. False if Feishu is known to be out of reach."""
+    if not (destination := hook.settings.destination):
+        log("; ".join(["no card: Feishu is not set up (run setup)", *hook.settings.problems[:1]]), hook)
+        return False
+    watch = watch_for(hook)
+    plan = plan_event(hook, wait=is_interactive())
+    if not plan.notice or not mark(f"seen-{plan.identity}", plan.same_within):
+        log(f"no card: {'it already has one' if plan.notice else plan.reason}", hook)
+        return True
+    result = carry_out(hook, plan, plan.notice, destination, watch)
+    kept = result.outcome not in ("sent", "withdrawn")
+    log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
+    return not kept
+
+
 def run_server_program(stdin: bytes, *arguments: str) -> int:
     """Run callback_server.py in this very process, which may be the one that Claude Code waits for and signals."""
     from importlib.machinery import SourceFileLoader
@@ -2635,26 +2651,11 @@ def work(raw_event: bytes, fired: float) -> None:
     left = hook.kind == "SessionEnd" and hook.field("reason") in ("prompt_input_exit", "clear")
     if left or (hook.kind == "UserPromptSubmit" and not hook.field("prompt").startswith("<task-notification>")):
         mark(session_mark(hook.session, "moved-on"))
-    reachable = hook.settings.destinations
-    if not (destination := hook.settings.destination):
-        log("; ".join(["no card: Feishu is not set up (run setup)", *hook.settings.problems[:1]]), hook)
-        reachable = []
-    else:
-        watch = watch_for(hook)
-        plan = plan_event(hook, wait=is_interactive())
-        if not plan.notice:
-            log(f"no card: {plan.reason}", hook)
-        elif not mark(f"seen-{plan.identity}", plan.same_within):
-            log("no card: it already has one", hook)
-        else:
-            result = carry_out(hook, plan, plan.notice, destination, watch)
-            kept = result.outcome not in ("sent", "withdrawn")
-            log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
-            reachable = [] if kept else reachable
+    reachable = notify(hook)
     session_spoke = hook.kind in CARD_EVENTS or hook.field("notification_type") in WAITING_NOTIFICATIONS
     if session_spoke and can_chat(hook.settings) and age(MARKS / LAST_CARD) < DAY:
         run_server_program(raw_event, "--listen", repr(fired))
-    flush_outbox(reachable)
+    flush_outbox(hook.settings.destinations if reachable else [])
     prune(MARKS, DAY, MAX_MARKS)
     prune(MESSAGES, CARD_SECONDS, MAX_MESSAGES)
 
@@ -2844,9 +2845,7 @@ def install(**connection: Any) -> int:
     for script in (SCRIPT, str(SERVER_SCRIPT)):
         with contextlib.suppress(OSError):  # only a head start for the first hook
             py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
-    print(
-        f"claude-notify {__version__}. Hooks {'registered' if changed else 'already registered'} in {CLAUDE_SETTINGS}."
-    )
+    print(f"claude-notify {__version__}. Hooks {'' if changed else 'already '}registered in {CLAUDE_SETTINGS}.")
     if changed:
         print("Restart any open Claude Code session to use them.")
     connected = Settings(HOME).destination
