@@ -1,23 +1,30 @@
 #!/usr/bin/env python3
-"""claude-notify: everything that waits for the user: permission requests, the web page, and the chat.
+"""claude-notify's server: the one process that holds, watches and sends for every session.
 
-The hook starts the server when a card needs it. By hand: `callback_server.py [status|stop]`.
+A hook starts it when needed. By hand: `callback_server.py [status|stop]`.
 Each section uses only those above it:
 
-     1. Wording                 of buttons, grants, the page and the chat
-     2. Requests and decisions  what is on offer, what each choice tells Claude Code, who is waiting
-     3. Sessions                what a reply needs to know in order to continue one
-     4. Hook socket             how hooks reach the server, and start it
-     5. Waiting hook            the PermissionRequest hook's side: hold, get the card sent, wait
-     6. Web page                what a webhook card's buttons open
-     7. Wire formats            WebSocket messages and Feishu's frames, as functions of bytes
-     8. Long connection         the socket on which an app hears clicks and messages
-     9. Cards in the chat       buttons and forms, and the outcome that replaces them
-    10. Replies                 from the owner's message to `claude -p --resume`
-    11. Chat                    whose clicks and messages count, and where each goes
-    12. Server                  its listeners and its lifetime
-    13. App set-up              registration, pairing, the test press
-    14. Main
+     1. Wording           of buttons, grants, the page and the chat
+     2. Connections       threads, and the hooks and commands that are connected to our socket
+     3. Decisions         what a request offers, and what each choice tells Claude Code
+     4. Buttons           buttons, and cards that have pages
+     5. Request cards     a request in the chat: its pages, what it hides, its outcome
+     6. Requests          from HELD to CLOSED
+     7. Web page          what a webhook card's buttons open
+     8. Wire formats      WebSocket messages and Feishu's frames, as functions of bytes
+     9. Long connection   the socket on which an app hears clicks and messages
+    10. Messages          what the owner sent, its files, and our word on it
+    11. Launches          how a session was started, so that a run can keep to its limits
+    12. Channels          the two ways into a conversation: the mod's bridge, and a run of our own
+    13. Sessions          what each is doing, and the question that it has open
+    14. Replies           from the owner's words to a session's next prompt; stopping a turn
+    15. Status            every live session, as a card or as text
+    16. Changes           a session's uncommitted changes
+    17. Chat              the table of commands, and where each message and click goes
+    18. Server            its socket, its lifetime, and its successor
+    19. Plugin            the files that `install` writes for Claude Code
+    20. App set-up        registration, pairing, the test press
+    21. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
@@ -29,69 +36,90 @@ import hashlib
 import hmac
 import html
 import json
+import marshal
 import os
 import queue
 import re
 import resource
 import secrets
-import select
 import signal
 import socket
 import socketserver
 import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from email.message import Message
+from email.utils import mktime_tz, parsedate_tz
+from enum import Enum, auto
+from http.client import HTTPException, HTTPResponse, parse_headers
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Union
-from urllib.parse import parse_qs, urlencode, urlsplit
+from typing import IO, Any, NamedTuple, NoReturn, Union
+from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
 
 import claude_notify as core
 from claude_notify import (
     Block,
+    BlockKind,
     Deadline,
+    Delivery,
     Destination,
-    Hook,
+    HookEvent,
     Json,
     Notice,
+    Outbox,
+    OutboxEntry,
+    Outcome,
     Problem,
+    SessionKind,
     Settings,
     mapping,
     mappings,
+    note,
+    plain,
     string,
     visible,
 )
 
-# --- 1. Wording ------------------------------------------------------------------------------------------------------
+# --- 1. Wording -------------------------------------------------------------------------------------------------------
 
 # Key: (zh, en).
 WORDING = {
-    "allow": ("批准运行", "Approve"),
-    "always": ("始终允许", "Always allow"),
-    "deny": ("拒绝运行", "Deny"),
-    "interrupt": ("拒绝并中断", "Deny and interrupt"),
+    # Buttons, and what they grant.
+    "approve": ("批准运行", "Approve"),
+    "always_allow": ("始终允许", "Always allow"),
+    "refuse": ("拒绝运行", "Deny"),
+    "refuse_and_stop": ("拒绝并中断", "Deny and interrupt"),
     "answer": ("回答", "Answer"),
+    "decline": ("不回答", "Decline to answer"),
     "approve_plan": ("批准计划", "Approve the plan"),
     "revise_plan": ("退回修改", "Send back with feedback"),
     "accept_edits": ("批准，并自动接受所有编辑", "Approve, and accept all edits"),
     "switch_mode": ("批准，并切换权限模式", "Approve, and change the permission mode"),
+    "previous": ("上一页", "Previous page"),
+    "next": ("下一页", "Next page"),
+    "reveal": ("显示被遮住的内容", "Show what is hidden"),
     "grants": ("「{}」还会：", '"{}" will also:'),
-    "addRules": ("以后不再询问 {}", "stop asking about {}"),
+    "grant_rules": ("以后不再询问 {}", "stop asking about {}"),
     "wildcard": ("，其中 * 匹配任意内容", ", where * matches anything"),
-    "addDirectories": ("允许访问目录 {}", "give access to the folder {}"),
-    "setMode": ("把权限模式切换为 {}", "change the permission mode to {}"),
-    "acceptEdits": ("：文件编辑和 rm、mv 等文件命令都不再询问", ": edits, and file commands such as rm, run unasked"),
+    "grant_folders": ("允许访问目录 {}", "give access to the folder {}"),
+    "grant_mode": ("把权限模式切换为 {}", "change the permission mode to {}"),
+    "edits_unasked": ("：文件编辑和 rm、mv 等文件命令都不再询问", ": edits, and file commands such as rm, run unasked"),
     "other_grant": ("应用这项更改：{}", "apply this change: {}"),
-    "session": ("（仅本次会话）", " (this session only)"),
-    "localSettings": (
-        "（本项目，写入 .claude/settings.local.json）",
-        " (this project, in .claude/settings.local.json)",
+    "for_session": ("（仅本次会话）", " (this session only)"),
+    "for_project": ("（本项目，写入 .claude/settings.local.json）", " (this project, in .claude/settings.local.json)"),
+    "for_team": ("（本项目的所有人，写入 .claude/settings.json）", " (everyone here, in .claude/settings.json)"),
+    "for_user": ("（你的所有项目）", " (all your projects)"),
+    "mode_after_plan": (
+        "「批准计划」之后的权限模式是 default：每次编辑都会询问。",
+        'After "Approve the plan", the permission mode is default: each edit is asked about.',
     ),
-    "projectSettings": ("（本项目的所有人，写入 .claude/settings.json）", " (everyone here, in .claude/settings.json)"),
-    "userSettings": ("（你的所有项目）", " (all your projects)"),
+    # The page.
     "cut": (
         "内容过长，卡片未完整显示。只能在显示完整内容的网页上批准。",
         "Too long to show whole. It can be approved only on the page, which shows all of it.",
@@ -103,17 +131,20 @@ WORDING = {
     "feedback": ("修改意见（Claude 会收到）", "Feedback (Claude receives it)"),
     "own_words": ("或者自己写", "Or in your own words"),
     "unanswered": ("请至少回答一个问题。", "Answer at least one question."),
-    "instead": ("或改为：", "Or instead:"),
+    "left_open": ("还没有回答：{}。再按一次就这样发送。", "Not answered: {}. Press again to send it like this."),
+    "confirm_again": ("请再确认一次。", "Please confirm once more."),
     "passcode": ("输入口令", "Enter the passcode"),
     "passcode_help": (
-        "每个浏览器只需输入一次。在运行 Claude Code 的电脑上执行 claude_notify.py doctor 可以看到口令。",
-        "Each browser is asked once. To see it, run claude_notify.py doctor where Claude Code runs.",
+        "每个浏览器只需输入一次。在运行 Claude Code 的电脑上执行这条命令可以看到口令：",
+        "Each browser is asked once. To see the passcode, run this where Claude Code runs:",
     ),
     "passcode_wrong": ("口令不对。", "That is not the passcode."),
     "continue": ("继续", "Continue"),
     "received": ("Claude Code 已收到。可以关闭此页面。", "Claude Code has it. You can close this page."),
     "over": ("此请求已结束", "This request is over"),
     "too_late": ("你的这次操作没有生效。", "What you just sent had no effect."),
+    "unknown": ("链接无效，或请求早已结束。", "This link is not valid, or its request ended a while ago."),
+    # How a request ended.
     "answered": ("已有人先从飞书作答：{}。", "It was answered from Feishu first: {}."),
     "terminal": ("它已在终端里处理。", "It was settled in the terminal."),
     "keyboard": ("有人回到了电脑前，请到终端处理。", "Someone is back at the keyboard: answer in the terminal."),
@@ -122,8 +153,8 @@ WORDING = {
         "The wait ran out. Answer in the terminal if it still asks.",
     ),
     "gone": (
-        "Claude Code 已不再等待：它在终端里被拒绝，或会话已结束。",
-        "Claude Code stopped waiting: it was refused in the terminal, or the session ended.",
+        "Claude Code 已不再等待飞书的答复。如果终端还在询问，请到终端处理。",
+        "Claude Code no longer waits for Feishu. Answer in the terminal if it still asks.",
     ),
     "unsure": (
         "拒绝已发出，但没有中断。有人动过终端：如果那边先批准了，以终端为准。",
@@ -137,16 +168,18 @@ WORDING = {
         "这台电脑已不再等待飞书的答复。如果终端还在询问，请到终端处理。",
         "This computer no longer waits for an answer from Feishu. Answer in the terminal if it still asks.",
     ),
-    "unknown": ("链接无效，或请求早已结束。", "This link is not valid, or its request ended a while ago."),
     # Cards in the chat.
-    "deny_only_cut": (
-        "⚠️ 内容过长，卡片无法完整显示，所以在聊天里只能拒绝。要批准，请到终端。",
-        "⚠️ Too long to show whole, so from the chat it can only be denied. To approve it, use the terminal.",
+    "page": ("第 {} 页，共 {} 页", "Page {} of {}"),
+    "read_on": ("每一页都显示过之后才能批准。", "It can be approved once every page has been shown."),
+    "reveal_first": (
+        "被 *** 遮住的部分可能影响它的作用。「显示被遮住的内容」会把这些文字发送给飞书，之后才能批准。",
+        'What *** hides could matter. "Show what is hidden" sends that text to Feishu; then it can be approved.',
     ),
-    "deny_only_masked": (
-        "⚠️ 被 *** 遮住的部分可能含有代码，所以在聊天里只能拒绝。要批准，请到终端。",
-        "⚠️ What *** hides might be code, so from the chat it can only be denied. To approve it, use the terminal.",
+    "too_large": (
+        "⚠️ 内容超过约 1 MB，聊天里无法完整显示，所以只能拒绝。要批准，请到终端。",
+        "⚠️ Past the limit of about 1 MB for the chat, so here it can only be denied. To approve it, use the terminal.",
     ),
+    "moved": ("已移到下面的新卡片。", "Moved to a new card below."),
     "choose": ("请选择", "Choose"),
     "press": ("点一下，完成设置", "Press to finish the set-up"),
     "setup_over": ("设置没有完成，请重新运行。", "The set-up was not finished. Run it again."),
@@ -157,6 +190,7 @@ WORDING = {
     "was_terminal": ("已在终端处理", "Answered in the terminal"),
     "was_expired": ("已过期", "Expired"),
     "was_over": ("已结束", "No longer waiting"),
+    "was_replied": ("已回复", "Replied"),
     "you_chose": ("你选择了：{}", "You chose: {}"),
     "not_owner": ("只有这个应用的主人可以作答。", "Only this app's owner can answer."),
     "not_here": (
@@ -165,41 +199,86 @@ WORDING = {
         "Give each computer its own app.",
     ),
     "not_offered": ("这个请求不能这样作答。", "That is not on offer for this request."),
-    # Replies.
-    "hint": (
-        "回复某张卡片即可继续它的会话；/mute 2h 静音，/unmute 恢复",
-        "Reply to a card to continue its session; /mute 2h and /unmute work too",
+    "card_lost": (
+        "{} 已经没有这张卡片的内容：它太旧了，或服务已重启。完整内容见终端。",
+        "{} no longer has this card's text: it is too old, or the server restarted. The terminal has all of it.",
     ),
-    "muted": ("已静音 {}，/unmute 恢复", "Muted for {}; /unmute ends that"),
-    "unmuted": ("已恢复通知", "Cards are on"),
-    "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
+    "used": ("这张卡片已经用过，或已过期。", "This card has been used, or has expired."),
+    # Receipts.
     "paired": ("已配对，请回到终端", "Paired. Back to the terminal"),
+    "entered": ("已进入 {} 的终端，答复稍后送到", "It has entered {}, in its terminal. The answer follows"),
     "running": (
-        "已交给 Claude（权限模式 {}），答复稍后送到",
-        "Claude has it, in permission mode {}. The answer follows",
+        "已交给 Claude：{}（权限模式 {}），答复稍后送到",
+        "Claude has it: {}, in permission mode {}. The answer follows",
+    ),
+    "forked": (
+        "。这个会话还开着，但没有加载插件，所以回复在它的分支里运行，终端看不到。"
+        "要让回复进入终端：用 Claude Code 2.1.287 或更新版本，运行 install，再在会话里执行 /reload-plugins",
+        ". The session is open without our plugin, so this runs in a fork that its terminal does not show. For replies "
+        "to reach it: use Claude Code 2.1.287 or later, run install, then /reload-plugins in the session",
     ),
     "stays_in_plan": (
         "。从聊天里无法退出计划模式，要动手请回到电脑前",
         ". A reply cannot leave plan mode: to start the work, go to the desk",
     ),
-    "card_is_open": ("那张卡片还在等答复，请用它的按钮或表单", "that card still waits: use its buttons or its form"),
+    "queued": (
+        "已排队：{} 正忙或有对话框开着，结束后按顺序送入。/stop 可以停止它",
+        "Queued: {} is working or has a dialog open. Replies enter in order once that ends; /stop ends it",
+    ),
+    "answered_with": ("已作为回答发给 {}", "Sent to {} as your answer"),
+    "command_done": ("已在 {} 执行 /{}", "In {}, /{} has run"),
+    "no_hook": ("Claude 已答复", "Claude has answered"),
+    "no_answer": ("运行已结束，但 Claude 没有答复", "The run ended, but Claude gave no answer"),
     "out_of_sight": (
         "服务在这条回复运行期间停止了。如果没有收到答复，{}",
         "The server stopped while this ran. If no answer has come or comes: {}",
     ),
-    "queued": (
-        "已排队：会话正忙或正等你处理请求，空闲后按顺序运行",
-        "Queued: the session is busy or has a request open. Replies run in order once it is free",
-    ),
+    "run_failed": ("Claude 运行失败或被中断（退出码 {}）", "Claude's run failed or was interrupted (exit code {})"),
+    # Why a message did not run.
     "not_run": ("没有运行：{}", "Not run: {}"),
     "at_the_desk": ("{}。回到电脑前继续：{}", "{}. To go on at the desk: {}"),
-    "run_failed": ("Claude 运行失败或被中断（退出码 {}）", "Claude's run failed or was interrupted (exit code {})"),
-    "no_hook": ("Claude 已答复", "Claude has answered"),
+    "card_is_open": ("那张卡片还在等答复，请用它的按钮或表单", "that card still waits: use its buttons or its form"),
+    "not_taken": (
+        "Claude Code 没有接收（{}）。如果有人在终端按了 Esc，要等那里再输入一次之后它才会接收",
+        "Claude Code did not take it ({}). After Esc in the terminal, it takes none until someone types there",
+    ),
+    "bridge_lost": (
+        "与终端的连接断了，不知道它是否已经进入会话",
+        "The connection to the terminal broke, so it is not known whether this entered",
+    ),
+    "declined": ("Claude Code 拒绝了：{}", "Claude Code declined: {}"),
+    "no_such_command": (
+        "这个会话没有 /{} 命令。/help 列出可用的命令",
+        "this session has no /{}. /help lists the commands",
+    ),
+    "opens_panel": (
+        "/{} 可能会在终端里打开面板或对话框，手机上无法操作",
+        "/{} may open a panel or a dialog in the terminal, which the phone cannot answer",
+    ),
+    "clear_needs_terminal": (
+        "/clear 只能用于开着的终端；用 /new 开始新会话",
+        "/clear needs an open terminal; use /new",
+    ),
     "arrived_late": (
         "这条消息迟到了 {}，如仍需要请重发",
         "this message arrived {} late. Send it again if you still mean it",
     ),
-    "not_text": ("只能转交文字，不含图片或文件", "only text can be passed on, without pictures or files"),
+    "unsupported": (
+        "只能转交文字、图片、文件和带文字的语音",
+        "only text, pictures, files, and voice that Feishu has turned into text can be passed on",
+    ),
+    "file_too_large": ("有文件超过 {} MB", "a file is larger than {} MB"),
+    "no_download": ("无法下载文件：{}", "a file could not be downloaded: {}"),
+    "needs_scope": (
+        "应用缺少权限 im:message:readonly，在电脑上运行 setup --app 即可添加",
+        "the app lacks the scope im:message:readonly; run setup --app on the computer to add it",
+    ),
+    "cannot_catch_up": (
+        "连接断开期间发来的消息取不回来：{}",
+        "Messages that were sent while this computer was offline cannot be fetched: {}",
+    ),
+    "revoked": ("你已不是这个应用的主人", "you are no longer this app's owner"),
+    "dropped_by_stop": ("/stop 取消了它", "/stop dropped it"),
     "unknown_card": (
         "这台电脑不知道那条消息属于哪个会话：它不是会话的卡片、已经太旧，或来自共用此应用的另一台电脑",
         "this computer knows no session for that message. It is not a session's card, is too old, "
@@ -217,110 +296,136 @@ WORDING = {
     "no_folder": ("会话的目录已不存在", "the session's folder is gone"),
     "no_command": ("找不到 {}，请设置 CLAUDE_COMMAND", "{} was not found; set CLAUDE_COMMAND"),
     "no_options": (
-        "读不到这个会话的启动参数，无法保证权限不变宽",
+        "读不到这个会话的启动参数或限制，无法保证权限不变宽",
         "the options that the session was started with could not be read, so its limits might be lost",
-    ),
-    "other_sandbox": (
-        "这个会话与服务不在同一个容器或沙箱里",
-        "the session ran in another container or sandbox than the server does",
     ),
     "other_gateway": (
         "Claude Code 设置里的 {} 已经变了，对话会被发往另一个模型网关",
         "{} has changed in Claude Code's settings, so the conversation would go to another model gateway",
     ),
+    # Commands.
+    "hint": (
+        "没有可以接收的会话。回复某张卡片即可继续它的会话，/new 开始新会话，/help 查看命令",
+        "No session could take this. Reply to a card to continue its session, start one with /new, or see /help",
+    ),
+    "help": ("命令", "Commands"),
+    "help_status": ("所有会话，以及各自在做什么", "every live session, and what it is doing"),
+    "help_stop": ("停止正在工作的会话", "end the turn of the session that is working"),
+    "help_new": ("在运行过会话的项目里开始新会话", "start a session in a project where one has run"),
+    "help_diff": ("会话里还没提交的改动", "a session's uncommitted changes"),
+    "help_mute": ("静音一段时间，默认 2h", "no cards for a while; 2h by default"),
+    "help_unmute": ("结束静音", "end the mute"),
+    "help_help": ("这份列表", "this list"),
+    "help_rest": (
+        "回复某张卡片即可指定它的会话。/compact、/clear、/model 和你自己的命令会转交给 Claude Code。",
+        "Reply to a card to choose its session. /compact, /clear, /model and your own commands go to Claude Code.",
+    ),
+    "muted": ("已静音 {}，/unmute 恢复", "Muted for {}; /unmute ends that"),
+    "unmuted": ("已恢复通知", "Cards are on"),
+    "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
+    "which_session": ("发给哪个会话？", "Which session?"),
+    "which_project": ("在哪个项目里开始？", "In which project?"),
+    "words_decide_nothing": ("文字不会批准或拒绝", "Words decide nothing"),
+    "deny_with_words": ("拒绝，并以这些话为理由", "Deny, with these words as the reason"),
+    "new_usage": ("请写成 /new [项目] 要做的事", "write /new [PROJECT] TEXT"),
+    "no_projects": ("服务启动以来还没有项目运行过会话", "no session has run in any project since the server started"),
+    "has_stopped": ("已停止：{}", "Stopped: {}"),
+    "nothing_runs": ("没有正在工作的会话", "No session is working"),
+    "not_working": ("{} 没有在工作", "{} is not working"),
+    "cannot_stop": (
+        "无法从这里停止 {}：它没有加载插件，也不是从聊天启动的。请到终端按 Esc",
+        "{} cannot be stopped from here: it has no plugin of ours, and no reply started it. Press Esc there",
+    ),
+    "not_stopped": ("{} 还没有停下来：{}", "{} has not stopped: {}"),
+    "no_sign": ("Claude Code 没有确认", "Claude Code did not confirm it"),
+    "sessions": ("会话", "Sessions"),
+    "no_sessions": ("没有开着的会话。", "No session is open."),
+    "waits_approval": ("等你批准", "waiting for an approval"),
+    "waits_dialog": ("终端里有对话框", "waiting in a dialog"),
+    "waits_reply": ("等你回复", "waiting for a reply"),
+    "works": ("工作中", "working"),
+    "idles": ("空闲", "idle"),
+    "is_muted": ("静音中，还剩 {}。", "Muted for another {}."),
+    "undelivered": ("有 {} 条消息还没送达。", "Messages not delivered yet: {}."),
+    "stop_button": ("停止", "Stop"),
+    "show_request": ("查看请求", "Show the request"),
+    "show_answer": ("查看答复", "Show the answer"),
+    "changes": ("未提交的改动", "Uncommitted changes"),
+    "no_changes": ("没有未提交的改动。", "There are none."),
+    "changes_total": ("{} 个文件，+{} -{}", "{} files, +{} -{}"),
+    "diff_too_large": ("改动超过 1 MB，只显示摘要。", "The diff is larger than 1 MB, so only its summary is shown."),
+    "git_failed": ("git 失败：{}", "git failed: {}"),
 }
 say = functools.partial(core.say, wording=WORDING)
 
-# --- 2. Requests and decisions ---------------------------------------------------------------------------------------
-
-Form = dict[str, list[str]]
-
-CONFIRM_SECONDS = 3
-REMEMBERED_ENDINGS = 1000
+# --- 2. Connections ---------------------------------------------------------------------------------------------------
 
 
-def offered_actions(event: Json, lang: str) -> dict[str, str]:
-    """The decisions on offer, each with its label."""
-    suggestions = mappings(event.get("permission_suggestions"))
-    modes = [suggestion.get("mode") for suggestion in suggestions if suggestion.get("type") == "setMode"]
-    always = "always" if not modes else "accept_edits" if modes == ["acceptEdits"] else "switch_mode"
-    if core.questions_of(event):
-        labels = {"allow": "answer", "deny": "deny"}
-    elif event.get("tool_name") == "ExitPlanMode":
-        labels = {"allow": "approve_plan", "deny": "revise_plan"}
-    else:
-        labels = {"allow": "allow", **({"always": always} if suggestions else {}), "deny": "deny"}
-    return {action: say(lang, label) for action, label in {**labels, "interrupt": "interrupt"}.items()}
+def run_logged(job: Callable[[], object]) -> None:
+    """The error boundary of the server's threads."""
+    try:
+        job()
+    except Exception as error:
+        core.log(f"the server met an error: {core.describe_error(error)}")
 
 
-def describe_grant(suggestion: Json, lang: str) -> str:
-    kind, place = suggestion.get("type"), string(suggestion.get("destination"))
-    scope = say(lang, place) if place in ("session", "localSettings", "projectSettings", "userSettings") else ""
-    if kind == "addRules" and suggestion.get("behavior") == "allow" and scope:
-        rules = mappings(suggestion.get("rules"))
-        listed = ", ".join(f"{rule.get('toolName')}({rule.get('ruleContent') or '*'})" for rule in rules)
-        return say(lang, kind, listed) + (say(lang, "wildcard") if "*" in listed else "") + scope
-    if kind == "addDirectories" and isinstance(folders := suggestion.get("directories"), list) and scope:
-        return say(lang, kind, ", ".join(map(str, folders))) + scope
-    if kind == "setMode" and scope:
-        mode = string(suggestion.get("mode"))
-        return say(lang, kind, mode) + (say(lang, mode) if mode == "acceptEdits" else "") + scope
-    return say(lang, "other_grant", core.encode(suggestion).decode())
+def start_thread(job: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=run_logged, args=[functools.partial(job, *arguments)], daemon=True).start()
 
 
-def grant_blocks(event: Json, lang: str) -> list[Block]:
-    """What "always" gives beyond this one call, if it is on offer."""
-    if not (label := offered_actions(event, lang).get("always")):
-        return []
-    grants = [f"• {describe_grant(suggestion, lang)}" for suggestion in mappings(event["permission_suggestions"])]
-    return [Block("plain", "\n".join([say(lang, "grants", label), *grants]))]
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """For what lasts moments, and gives no signal."""
+    patience = Deadline(time.time() + seconds)
+    while not condition():
+        if not patience.left():
+            return False
+        time.sleep(0.02)
+    return True
 
 
-def reason_label(event: Json, lang: str) -> str:
-    return say(lang, "feedback" if event.get("tool_name") == "ExitPlanMode" else "reason")
+class Counter:
+    """How many threads are inside it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.count += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self.count -= 1
 
 
-def typed_text(form: Form, name: str) -> str:
-    return form.get(name, [""])[0].replace("\r\n", "\n").strip()
+class Peer:
+    """A hook, a bridge or a command, at the other end of our socket."""
 
+    def __init__(self, connection: socket.socket, reader: IO[bytes]) -> None:
+        self._connection, self.reader = connection, reader
+        self._speaking = threading.Lock()
 
-def chosen_answers(questions: list[Json], form: Form) -> dict[str, str]:
-    """The form's fields are `qN`, an option's index, and `textN`. Own words replace a single choice."""
-    answers = {}
-    for number, question in enumerate(questions):
-        options = enumerate(mappings(question.get("options")))
-        chosen = [string(option.get("label")) for index, option in options if str(index) in form.get(f"q{number}", [])]
-        chosen += filter(None, [typed_text(form, f"text{number}")])
-        if chosen:
-            answers[string(question.get("question"))] = ", ".join(chosen) if question.get("multiSelect") else chosen[-1]
-    return answers
+    def tell(self, line: str) -> None:
+        with self._speaking, contextlib.suppress(OSError):
+            self._connection.sendall(line.encode() + b"\n")
 
+    def tell_json(self, message: Json) -> None:
+        self.tell(json.dumps(message))
 
-def decision_for(event: Json, action: str, form: Form) -> Json | None:
-    """What an offered action tells Claude Code, or None if the form answers no question."""
-    if action == "interrupt":
-        return {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True}
-    if action == "deny":
-        return {"behavior": "deny", "message": typed_text(form, "reason") or "The user declined this from Feishu."}
-    if action == "always":
-        return {"behavior": "allow", "updatedPermissions": mappings(event["permission_suggestions"])}
-    # Without updatedInput, Claude Code silently ignores an "allow" for these two.
-    if questions := core.questions_of(event):
-        answers = chosen_answers(questions, form)
-        return {"behavior": "allow", "updatedInput": {**event["tool_input"], "answers": answers}} if answers else None
-    if event.get("tool_name") == "ExitPlanMode":
-        return {"behavior": "allow", "updatedInput": mapping(event.get("tool_input"))}
-    return {"behavior": "allow"}
+    def lines(self) -> Iterator[bytes]:
+        """For as long as it stays."""
+        with contextlib.suppress(OSError):
+            self._connection.settimeout(None)
+            yield from self.reader
 
+    def dismiss(self) -> None:
+        self.tell("done")
+        self.hang_up()
 
-def button(action: str, label: str, behavior: Json) -> Json:
-    style = {"allow": "primary_filled", "always": "default"}.get(action, "danger")
-    return {"tag": "button", "type": style, "text": core.plain_text(label), "behaviors": [behavior]}
-
-
-def button_row(buttons: list[Json]) -> Json:
-    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
-    return {"tag": "column_set", "flex_mode": "flow", "columns": columns}
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
 
 def random_code() -> str:
@@ -331,252 +436,343 @@ def same(given: str, expected: str) -> bool:
     return hmac.compare_digest(core.encode(given), core.encode(expected))
 
 
-def send_line(connection: socket.socket, message: Json) -> None:
-    connection.sendall(json.dumps(message).encode() + b"\n")
+# --- 3. Decisions -----------------------------------------------------------------------------------------------------
 
+Form = dict[str, list[str]]  # `reason`; and for question N, `qN` (the indexes of options) and `textN`
 
-def run_logged(job: Callable[[], object]) -> None:
-    """The error boundary of the server's threads."""
-    try:
-        job()
-    except Exception as error:
-        core.log(f"the server met an error: {error!r}")
-
-
-class Request:
-    """A hook that waits. It lives as long as its connection."""
-
-    def __init__(self, registration: Json, connection: socket.socket) -> None:
-        self.token = secrets.token_hex(16)
-        self.form_key = secrets.token_hex(16)  # unlike the token, known only to those who were shown the page
-        self.event: Json = registration["event"]
-        self.lang: str = registration["lang"]
-        self.heading: list[str] = registration.get("heading", [])  # of its page; a request in the chat has none
-        self.actions: dict[str, str] = registration.get("actions") or offered_actions(self.event, self.lang)
-        self.action = ""  # the first answer
-        self.ending = ""  # "answered", or why the hook left without one: a key of WORDING
-        self.ended = threading.Event()
-        self.card: ChatCard | None = None  # in the chat, for as long as it may show buttons
-        self._connection = connection
-        self._first, self._speaking = threading.Lock(), threading.Lock()
-
-    def tell_hook(self, message: Json) -> None:
-        with self._speaking, contextlib.suppress(OSError):
-            send_line(self._connection, message)
-
-    def dismiss_hook(self) -> None:
-        self.ending = self.ending or "stopped"
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-
-    def answer(self, action: str, form: Form, patience: float = CONFIRM_SECONDS) -> str:
-        """From the page or the chat. "taken" if it was first and Claude Code got it; or "incomplete", or "late"."""
-        event = self.event
-        decision = decision_for(event, action, form) if event else None
-        if event and not decision:
-            return "incomplete"
-        first = bool(decision) and not self.ending and self._first.acquire(blocking=False)
-        if first:
-            self.action = action
-            self.tell_hook({"decision": decision})
-        self.ended.wait(patience)
-        return "taken" if first and self.ending == "answered" else "late"
-
-    def describe_ending(self) -> str:
-        return say(self.lang, self.ending or "unconfirmed", self.actions.get(self.action))
-
-
-class Requests:
-    """Those that wait, and what became of the latest others. Also the other work that the server must stay for."""
-
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.waiting: dict[str, Request] = {}
-        self.jobs = 0
-        self._ended: dict[str, Request] = {}
-
-    def add(self, request: Request) -> None:
-        with self.changed:
-            self.waiting[request.token] = request
-            self.changed.notify()
-
-    def end(self, request: Request, ending: str) -> None:
-        with self.changed:
-            request.ending = request.ending or ending
-            self._ended[request.token] = self.waiting.pop(request.token)
-            if len(self._ended) > REMEMBERED_ENDINGS:
-                del self._ended[next(iter(self._ended))]
-            self.changed.notify()
-        request.event = {}  # it can be megabytes
-        request.ended.set()
-
-    def find(self, token: str) -> Request | None:
-        with self.changed:
-            return self.waiting.get(token) or self._ended.get(token)
-
-    @contextlib.contextmanager
-    def job(self) -> Iterator[None]:
-        with self.changed:
-            self.jobs += 1
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.jobs -= 1
-                self.changed.notify()
-
-    def start_job(self, work: Callable[[], object]) -> None:
-        def run(job: contextlib.ExitStack) -> None:
-            with job:
-                run_logged(work)
-
-        job = contextlib.ExitStack()
-        job.enter_context(self.job())
-        threading.Thread(target=run, args=[job], daemon=True).start()
-
-
-# --- 3. Sessions -----------------------------------------------------------------------------------------------------
-
-# What Claude Code adds to a hook's environment. A new run that inherited it would take itself for that one's child.
-RUN_VARIABLES = (
-    r"CLAUDECODE|AI_AGENT|CLAUDE_(?:PID|PROJECT_DIR|ENV_FILE|EFFORT|NOTIFY_ARGUMENTS|NOTIFY_REPLY_SESSION)|TMUX\w*"
-    r"|CLAUDE_CODE_(?:ENTRYPOINT|SSE_PORT|SESSION_(?:ID|ATTENDED)|(?:CHILD|MESSAGING|STARTER|PERSONS)_\w+)"
-)
-# The options that narrow what a session may do or choose its model, each with the most values that it takes.
-CARRIED_OPTIONS = {
-    **dict.fromkeys(["--disallowedTools", "--disallowed-tools", "--tools"], sys.maxsize),
-    **dict.fromkeys(["--settings", "--setting-sources", "--agent", "--agents", "--plugin-dir", "--plugin-url"], 1),
-    **dict.fromkeys(["--model", "--max-turns", "--max-budget-usd", "--permission-prompts"], 1),
-    **dict.fromkeys(["--restricted", "--safe-mode", "--strict-mcp-config", "--disable-slash-commands"], 0),
-    "--no-chrome": 0,
+SCOPES = {
+    "session": "for_session",
+    "localSettings": "for_project",
+    "projectSettings": "for_team",
+    "userSettings": "for_user",
 }
 
-MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
+
+class Action(str, Enum):
+    """The values stand in links and buttons."""
+
+    ALLOW = "allow"
+    ALWAYS = "always"
+    DENY = "deny"
+    INTERRUPT = "interrupt"
+
+    @property
+    def approves(self) -> bool:
+        return self in (Action.ALLOW, Action.ALWAYS)
 
 
-class Session(NamedTuple):
-    """Its environment holds keys, so this is never written to disk."""
-
-    id: str
-    folder: str
-    transcript: str
-    environment: dict[str, str]
-    command: str
-    options: list[str] | None  # None if they could not be read
-    mode: str
-    umask: int
-    sandbox: str
-    as_of: float
-    from_chat: bool
-    pid: int  # of its Claude Code: 0 if there is none, -1 if it has a terminal that cannot be traced
+def is_plan(fields: Json) -> bool:
+    return fields.get("tool_name") == "ExitPlanMode"
 
 
-def carried_options(words: list[str]) -> list[str]:
-    kept: list[str] = []
-    wanted = 0
-    for word in words[: words.index("--")] if "--" in words else words:
-        name, equals, _ = word.partition("=")
-        if wanted == 1 or (wanted and not word.startswith("-")):
-            kept, wanted = [*kept, word], wanted - 1
-        elif name in CARRIED_OPTIONS:
-            kept, wanted = [*kept, word], 0 if equals else CARRIED_OPTIONS[name]
-        else:
-            wanted = 0
-    return kept
+def mode_change(mode: str) -> Json:
+    return {"type": "setMode", "mode": mode, "destination": "session"}
 
 
-def launch_options() -> list[str] | None:
-    if line := os.environ.get(core.ARGUMENTS_VARIABLE) or core.claude_arguments():
-        options = carried_options(line.split(core.NEXT_ARGUMENT))
-        return None if core.LOST_ARGUMENT in options else options
-    if not core.claude_pid():
+def suggestions_of(fields: Json) -> list[Json]:
+    """What "always" would apply."""
+    if core.questions_of(fields):
         return []
-    if not (words := core.ask_ps(core.claude_pid(), "args").split()):
-        return None
-    options = carried_options(words)  # ps loses the quoting, which only a model's name is sure to survive
-    return options if all(word.startswith("--model") for word in options if word.startswith("--")) else None
+    if is_plan(fields):
+        return [mode_change("acceptEdits")]
+    return mappings(fields.get("permission_suggestions"))
 
 
-def recorded_mode(transcript: Path, after: float = -1) -> str:
-    """The permission mode that the transcript last names, or "" if that was not `after` a given time."""
-    for line in core.lines_backwards(transcript, core.CALL_SEARCH_BYTES):
-        entry = core.parse_object(line) if b'"permissionMode"' in line else {}
-        if (mode := string(entry.get("permissionMode"))) and (after < 0 or "timestamp" in entry):
-            return mode if (core.stamp(entry) or 0) > after else ""
-    return ""
+def offered_actions(fields: Json, lang: str) -> dict[Action, str]:
+    """Each with its label."""
+    allow, deny = "approve", "refuse"
+    if core.questions_of(fields):
+        allow, deny = "answer", "decline"
+    elif is_plan(fields):
+        allow, deny = "approve_plan", "revise_plan"
+    labels = {Action.ALLOW: allow}
+    modes = [suggestion.get("mode") for suggestion in suggestions_of(fields) if suggestion.get("type") == "setMode"]
+    if modes == ["acceptEdits"]:
+        labels[Action.ALWAYS] = "accept_edits"
+    elif modes:
+        labels[Action.ALWAYS] = "switch_mode"
+    elif suggestions_of(fields):
+        labels[Action.ALWAYS] = "always_allow"
+    labels.update({Action.DENY: deny, Action.INTERRUPT: "refuse_and_stop"})
+    return {action: say(lang, label) for action, label in labels.items()}
 
 
-def current_mode(session: Session) -> str:
-    """A later turn may be narrower, and not yet have told us: its card can be held for minutes."""
-    modes = filter(None, [session.mode, recorded_mode(Path(session.transcript), session.as_of)])
-    return min(modes, key=lambda mode: MODES.index(mode) if mode in MODES else -1)
+def describe_grant(suggestion: Json, lang: str) -> str:
+    kind, scope = suggestion.get("type"), SCOPES.get(string(suggestion.get("destination")))
+    if scope and kind == "addRules" and suggestion.get("behavior") == "allow":
+        rules = mappings(suggestion.get("rules"))
+        listed = ", ".join(f"{rule.get('toolName')}({rule.get('ruleContent') or '*'})" for rule in rules)
+        grant = say(lang, "grant_rules", listed)
+        if "*" in listed:
+            grant += say(lang, "wildcard")
+    elif scope and kind == "addDirectories" and isinstance(suggestion.get("directories"), list):
+        grant = say(lang, "grant_folders", ", ".join(map(str, suggestion["directories"])))
+    elif scope and kind == "setMode":
+        grant = say(lang, "grant_mode", suggestion.get("mode"))
+        if suggestion.get("mode") == "acceptEdits":
+            grant += say(lang, "edits_unasked")
+    else:
+        return say(lang, "other_grant", core.encode(suggestion).decode())
+    return grant + say(lang, scope)
 
 
-def sandbox_id() -> str:
-    """Containers often share ~/.claude, and with it our socket."""
-    with contextlib.suppress(OSError):
-        return " ".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "user"))
-    return ""
+def grant_blocks(fields: Json, lang: str) -> list[Block]:
+    """What approving gives beyond this one call: one block, or none."""
+    if not (label := offered_actions(fields, lang).get(Action.ALWAYS)):
+        return []
+    lines = [say(lang, "grants", label), *(f"• {describe_grant(each, lang)}" for each in suggestions_of(fields))]
+    if is_plan(fields):
+        lines.insert(0, say(lang, "mode_after_plan"))
+    return [plain("\n".join(lines))]
 
 
-def session_of(hook: Hook) -> Session:
-    os.umask(umask := os.umask(0o077))
-    mode = "" if hook.field("agent_id") else hook.field("permission_mode")  # a subagent may have its own
-    return Session(
-        id=hook.session,
-        folder=str(hook.folder),
-        transcript=str(hook.transcript),
-        environment={name: value for name, value in os.environ.items() if not re.fullmatch(RUN_VARIABLES, name)},
-        command=hook.settings["CLAUDE_COMMAND"],
-        options=launch_options(),
-        mode=mode or recorded_mode(hook.transcript) or "default",
-        umask=umask,
-        sandbox=sandbox_id(),
-        as_of=hook.fired,
-        from_chat=hook.from_chat,
-        pid=core.claude_pid() or -core.is_interactive(),
+def reason_label(fields: Json, lang: str) -> str:
+    return say(lang, "feedback" if is_plan(fields) else "reason")
+
+
+def typed_text(form: Form, name: str) -> str:
+    return form.get(name, [""])[0].replace("\r\n", "\n").strip()
+
+
+def chosen_answers(questions: list[Json], form: Form) -> dict[int, str]:
+    """By the question's index. Own words add to what was ticked."""
+    answers = {}
+    for number, question in enumerate(questions):
+        options = enumerate(mappings(question.get("options")))
+        chosen = [string(option.get("label")) for index, option in options if str(index) in form.get(f"q{number}", [])]
+        if own_words := typed_text(form, f"text{number}"):
+            chosen.append(own_words)
+        if chosen:
+            answers[number] = ", ".join(chosen)
+    return answers
+
+
+def decision_for(fields: Json, action: Action, form: Form) -> Json:
+    """What an offered action tells Claude Code."""
+    if action is Action.INTERRUPT:
+        return {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True}
+    if action is Action.DENY:
+        return {"behavior": "deny", "message": typed_text(form, "reason") or "The user declined this from Feishu."}
+    decision: Json = {"behavior": "allow"}
+    # Without updatedInput, Claude Code silently ignores an "allow" for a question or a plan.
+    if questions := core.questions_of(fields):
+        chosen = chosen_answers(questions, form)
+        answers = {string(questions[number].get("question")): answer for number, answer in chosen.items()}
+        decision["updatedInput"] = {**fields["tool_input"], "answers": answers}
+    elif is_plan(fields):
+        decision["updatedInput"] = mapping(fields.get("tool_input"))
+        decision["updatedPermissions"] = [
+            mode_change("default")
+        ]  # or the mode from before the plan would return unseen
+    if action is Action.ALWAYS:
+        decision["updatedPermissions"] = suggestions_of(fields)
+    return decision
+
+
+class Choice(NamedTuple):
+    """What the user chose, and the words that went with it."""
+
+    action: Action
+    words: list[str]
+
+    @classmethod
+    def of(cls, fields: Json, action: Action, form: Form) -> Choice:
+        if action is Action.ALLOW:
+            return cls(action, list(chosen_answers(core.questions_of(fields), form).values()))
+        if action is Action.DENY and typed_text(form, "reason"):
+            return cls(action, [typed_text(form, "reason")])
+        return cls(action, [])
+
+
+# --- 4. Buttons -------------------------------------------------------------------------------------------------------
+
+PAGE_SLACK_BYTES = 1500  # for a page's number, its notes and its two buttons
+LEAST_BLOCK_BYTES = 300  # counting no block as less keeps a page within Feishu's number of elements
+MAX_MENUS = 300
+MAX_MENU_TEXT = 4_000_000  # characters that menus keep in all
+
+
+def button(label: str, behavior: Json, style: str = "default") -> Json:
+    return {"tag": "button", "type": style, "text": core.plain_text(label), "behaviors": [behavior]}
+
+
+def callback_button(label: str, value: Json, style: str = "default") -> Json:
+    return button(label, {"type": "callback", "value": value}, style)
+
+
+def action_style(action: Action) -> str:
+    return {Action.ALLOW: "primary_filled", Action.ALWAYS: "default"}.get(action, "danger")
+
+
+def button_rows(buttons: list[Json]) -> list[Json]:
+    """One element that holds them, or none."""
+    if len(buttons) < 2:
+        return buttons
+    columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
+    return [{"tag": "column_set", "flex_mode": "flow", "columns": columns}]
+
+
+def toast(kind: str, text: str) -> Json:
+    return {"toast": {"type": kind, "content": text}}
+
+
+def new_card(notice: Notice) -> Json:
+    """The part of a click's response that replaces the card. It costs no API call."""
+    if card := core.render(notice).get("card"):
+        return {"card": {"type": "raw", "data": card}}
+    return {}
+
+
+def size_on_card(elements: object) -> int:
+    """In bytes of MAX_BODY_BYTES, whichever of Feishu's two limits is the tighter."""
+    raw = core.encode(elements)
+    return max(len(raw), core.quoted_size(raw) * core.MAX_BODY_BYTES // core.MAX_QUOTED_BYTES + 1)
+
+
+def block_size(block: Block) -> int:
+    # As code, a table takes a few bytes more than as a table.
+    return max(size_on_card(core.block_elements(block._replace(limit=len(block.text)), 0)), LEAST_BLOCK_BYTES)
+
+
+def fitting_length(block: Block, start: int, room: int) -> int:
+    """How many characters from `start` fit in so many bytes. It ends with a line, or else a word, where it can."""
+    length = min(len(block.text) - start, room)
+    while length and (size := block_size(block._replace(text=block.text[start : start + length]))) > room:
+        length = min(length * room // size, length * 19 // 20)
+    if start + length < len(block.text):
+        for separator in "\n ":
+            if (end := block.text.rfind(separator, start + length // 2, start + length)) >= 0:
+                return end + 1 - start
+    return length
+
+
+def divisible(block: Block, room: int) -> list[Block]:
+    """Markdown that needs several pages is taken apart, so that code stays code on the next page."""
+    if block.kind not in (BlockKind.MARKDOWN, BlockKind.PLAN) or (len(block.text) < room and block_size(block) <= room):
+        return [block]
+    parts = []
+    for language, text in core.split_fences(block.text):
+        if language is not None:
+            parts.append(Block(BlockKind.CODE, text or " ", language=language))
+        elif text.strip():
+            parts.append(Block(block.kind, text))
+    return parts
+
+
+def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
+    """Pages of which each fits in `frame` beside what that holds already. None if there is no room to speak of."""
+    page_room = core.MAX_BODY_BYTES - size_on_card(core.card_message(frame)) - PAGE_SLACK_BYTES
+    if page_room < 3000:
+        return []
+    pages: list[list[Block]] = [[]]
+    room = page_room
+    for block in [part for whole in blocks for part in divisible(whole, page_room)]:
+        start = 0
+        while start < len(block.text):
+            if room < 3 * LEAST_BLOCK_BYTES:
+                pages.append([])
+                room = page_room
+            length = fitting_length(block, start, room)
+            piece = block._replace(text=block.text[start : start + length], limit=length)
+            start += length
+            if length:
+                pages[-1].append(piece)
+            room -= block_size(piece)
+            if start < len(block.text):
+                room = 0
+    return pages
+
+
+def page_buttons(lang: str, index: int, count: int, value: Json) -> list[Json]:
+    turns = [(label, page) for label, page in (("previous", index - 1), ("next", index + 1)) if 0 <= page < count]
+    return button_rows([callback_button(say(lang, label), {**value, "page": page}) for label, page in turns])
+
+
+class Menu(NamedTuple):
+    app: Destination
+    press: Callable[[Json], Json]  # from a button's value to the click's response
+    text_length: int
+
+
+class Menus:
+    """The buttons of the latest cards that are not requests."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Menu] = {}
+        self._lock = threading.Lock()
+
+    def add(self, app: Destination, press: Callable[[Json], Json], text_length: int = 0) -> Json:
+        """Returns what each of its buttons must have in its value."""
+        key = secrets.token_hex(8)
+        with self._lock:
+            self._by_key[key] = Menu(app, press, text_length)
+            while len(self._by_key) > MAX_MENUS or self._text_length() > MAX_MENU_TEXT:
+                del self._by_key[next(iter(self._by_key))]
+        return {"menu": key}
+
+    def _text_length(self) -> int:
+        return sum(menu.text_length for menu in self._by_key.values())
+
+    def find(self, key: str) -> Menu | None:
+        return self._by_key.get(key)
+
+
+class Book:
+    """A card with pages. They are made when one is first turned."""
+
+    def __init__(
+        self, menus: Menus, app: Destination, make_pages: Callable[[], list[Notice]], text_length: int
+    ) -> None:
+        self._pages = functools.cache(make_pages)
+        self.value = menus.add(app, self._turn, text_length)
+        self.restyle: Callable[[Notice], Notice] = lambda notice: notice
+
+    def page(self, index: int) -> Notice:
+        """A negative index counts from the end."""
+        pages = self._pages()
+        index %= len(pages)
+        notice = pages[index]
+        if len(pages) == 1:
+            return notice
+        number = core.block_element(note(say(notice.lang, "page", index + 1, len(pages))), 0)
+        buttons = page_buttons(notice.lang, index, len(pages), self.value)
+        return self.restyle(notice._replace(controls=(*notice.controls, number, *buttons)))
+
+    def _turn(self, value: Json) -> Json:
+        return new_card(self.page(int(core.number(value.get("page")))))
+
+
+def with_earlier_pages(notice: Notice, menus: Menus, app: Destination) -> tuple[Notice, Book | None]:
+    """An answer that does not fit opens at its ending, with a button that leads back through the rest."""
+    index = core.answer_index(notice)
+    if index < 0 or notice.as_text:
+        return notice, None
+    answer = notice.blocks[index]
+    crowded = core.fit(notice._replace(footer=notice.footer + " " * PAGE_SLACK_BYTES))
+    if not crowded or core.answer_index(crowded) < 0:
+        return notice, None
+    shown = crowded.blocks[core.answer_index(crowded)].limit
+    if len(answer.text) <= shown:
+        return notice, None
+    ending = notice._replace(
+        blocks=[block._replace(limit=shown) if block is answer else block for block in notice.blocks]
     )
 
+    def make_pages() -> list[Notice]:
+        cut = len(answer.text) - shown
+        line_end = answer.text.find("\n", cut, cut + 200)
+        frame = notice._replace(blocks=[])
+        pages = paginate([Block(BlockKind.MARKDOWN, answer.text[: max(cut, line_end)])], frame)
+        return [*(frame._replace(blocks=page) for page in pages), ending]
 
-def is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
-        return False
-    except PermissionError:
-        pass
-    return True
-
-
-def client_statuses(session: Session) -> list[str]:
-    """The status of each running Claude Code that has the session open."""
-    statuses = []
-    for path in core.CLAUDE_SESSIONS.glob("*.json"):
-        record, pid = core.read_state(path), int(path.stem) if path.stem.isdecimal() else 0
-        if pid and record.get("sessionId", pid == session.pid and session.id) == session.id and is_alive(pid):
-            statuses.append(string(record.get("status")))
-    return statuses
+    book = Book(menus, app, make_pages, len(answer.text))
+    return ending._replace(controls=(callback_button(say(notice.lang, "previous"), {**book.value, "page": -2}),)), book
 
 
-def is_busy(session: Session) -> bool:
-    return any(status in ("busy", "waiting") for status in client_statuses(session))
+# --- 5. Request cards -------------------------------------------------------------------------------------------------
 
-
-def is_open(session: Session) -> bool:
-    return session.pid < 0 or (session.pid > 0 and is_alive(session.pid)) or bool(client_statuses(session))
-
-
-# --- 4. Hook socket --------------------------------------------------------------------------------------------------
-#
-# One JSON object a line. A hook opens with {"do": "register", ...} and gets {"page", "token"} or {"error"}. Later the
-# server may send {"delivery"} and {"decision"}, in either order, and the hook closes with {"ending"}.
-# "listen", "status" and "stop" get one reply.
-
-PROTOCOL = 2
-NETWORK_VARIABLES = r"(?i:(?:https?|no)_proxy)|SSL_CERT_(?:FILE|DIR)"
-SOCKET_NAME = "server.sock"
-START_SECONDS = 5
-MAX_MESSAGE_BYTES = 7 * core.MAX_EVENT_BYTES  # JSON's ASCII escapes take up to six bytes for one
+MAX_REQUEST_BYTES = 1_100_000  # that can be read, and so approved, in the chat
+MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
 
 
 class Address(NamedTuple):
@@ -593,286 +789,668 @@ class Address(NamedTuple):
 
     @property
     def links_are_local(self) -> bool:
-        return core.is_loopback(core.host_of(self.url) if self.url else self.host)
+        return core.is_loopback(core.host_of(self.url) or self.host)
 
     @property
-    def exposed(self) -> bool:
+    def is_exposed(self) -> bool:
         return not (self.links_are_local and core.is_loopback(self.host))
 
     def page(self, port: int) -> str:
-        host = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
-        return self.url or (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        host = self.host
+        if host in ("0.0.0.0", "::"):
+            host = socket.gethostname()
+        elif ":" in host:
+            host = f"[{host}]"
+        return self.url or f"http://{host}:{port}"
 
 
-def network_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if re.fullmatch(NETWORK_VARIABLES, name)}
+def with_links(event: HookEvent, page: str, token: str) -> Notice:
+    """For a webhook: the card only points to the page, which shows the whole request."""
+    lang, address = event.settings.lang, Address.of(event.settings)
+    notes = [say(lang, "dead_links")]
+    if address.links_are_local:
+        notes.insert(0, say(lang, "local_links", core.host_name()))
+    notice = core.permission_notice(event, [*grant_blocks(event.fields, lang), note(" ".join(notes))])
+    links, buttons = [], []
+    for action, label in offered_actions(event.fields, lang).items():
+        url = f"{page}/{action.value}?id={token}"
+        links.append((action.value, label, url))
+        buttons.append(button(label, {"type": "open_url", "default_url": url}, action_style(action)))
+    return notice._replace(cut_note=say(lang, "cut"), buttons=tuple(links), controls=tuple(button_rows(buttons)))
 
 
-def chat_fields(app: Destination, lang: str, hook: Hook | None = None) -> Json:
-    """What the server needs to listen to an app, and to continue a hook's session."""
-    sessions = {hook.session: session_of(hook)._asdict()} if hook and hook.session else {}
-    return {"app": app._asdict(), "lang": lang, "network": network_variables(), "sessions": sessions}
+def text_input(name: str, hint: str) -> Json:
+    return {"tag": "input", "name": name, "placeholder": core.plain_text(hint), "width": "fill"}
 
 
-def receive_line(connection: socket.socket) -> Json:
-    """The next message, or {} if the other side has gone. What follows it stays in the socket, for select() to see."""
-    line = bytearray()
-    with contextlib.suppress(OSError):
-        while len(line) < MAX_MESSAGE_BYTES and (ahead := connection.recv(1 << 18, socket.MSG_PEEK)):
-            line += connection.recv(ahead.find(b"\n") + 1 or len(ahead))
-            if line.endswith(b"\n"):
-                return core.parse_object(bytes(line))
-    return {}
+class RequestCard:
+    """A request in the chat. It offers an approval only once it has shown all that could matter."""
+
+    def __init__(self, event: HookEvent, token: str) -> None:
+        self._fields, self._token, self._lang = event.fields, token, event.settings.lang
+        self._actions = offered_actions(self._fields, self._lang)
+        self._grants = grant_blocks(self._fields, self._lang)
+        blocks = [*core.request_blocks(self._fields, self._lang), *self._grants]
+        self._is_too_large = sum(len(core.encode_text(block.text)) for block in blocks) > MAX_REQUEST_BYTES
+        if self._is_too_large:
+            blocks = [block._replace(text=block.text[: 3 * core.MAX_BODY_BYTES]) for block in blocks]
+        self._request = core.MaskedRequest(self._fields, blocks)
+        self._masked_blocks = self._request.blocks()
+        self._heading = core.request_heading(event, self._masked_blocks[0])
+        self._is_audited = False  # whether the tenant refuses addresses and phone numbers
+        self.start_over(reveal=False)
+
+    def start_over(self, *, reveal: bool) -> None:
+        blocks = self._request.blocks(reveal=True) if reveal else self._masked_blocks
+        self._hides_something = self._request.is_doubtful and not reveal
+        if self._is_audited and not reveal:
+            self._hides_something |= any(re.search(core.PHONE_NUMBER, block.text) for block in blocks)
+        if self._is_audited:
+            middle = r"[ ]\2[ ]" if reveal else "****"
+            blocks = [block._replace(text=core.without_contacts(block.text, middle)) for block in blocks]
+        blocks = [*self._heading.blocks, *(part for block in blocks for part in core.folded_plan(block, self._lang))]
+        self._pages = self._divide(blocks)
+        self._index, self._seen = 0, {0}
+
+    def _divide(self, blocks: list[Block]) -> list[list[Block]]:
+        controls = (*self._approvals(), *self._refusals())
+        frame = self._heading._replace(blocks=self._notes(), controls=controls)
+        if self._is_too_large or core.shows_whole(frame._replace(blocks=[*blocks, *frame.blocks])):
+            return [blocks]
+        return paginate(blocks, frame) or [blocks]
+
+    def for_audit(self) -> Notice:
+        self._is_audited = True
+        self._heading = core.for_audit(self._heading)
+        self.start_over(reveal=False)
+        return self.notice()
+
+    def turn_to(self, index: int) -> None:
+        if 0 <= index < len(self._pages):
+            self._index = index
+            self._seen.add(index)
+
+    def _button(self, action: Action, *, submits: bool = False) -> Json:
+        value = {"id": self._token, "action": action.value}
+        element = callback_button(self._actions[action], value, action_style(action))
+        if submits:  # the name says it all again, since Feishu has been seen to drop a submit button's value
+            element.update(name=f"{action.value}_{self._token}", form_action_type="submit")
+        return element
+
+    def _label(self, text: object) -> Json:
+        line = core.short_line(string(text), 80) or "-"
+        if self._is_audited:
+            line = core.without_contacts(line)
+        return core.plain_text(line)
+
+    def _question_controls(self, number: int, question: Json, *, has_menu: bool) -> list[Json]:
+        controls = [{"tag": "div", "text": self._label(question.get("question"))}]
+        options = mappings(question.get("options"))
+        if options and has_menu:
+            menu: Json = {
+                "tag": "multi_select_static" if question.get("multiSelect") else "select_static",
+                "name": f"q{number}",
+                "required": False,
+                "placeholder": core.plain_text(say(self._lang, "choose")),
+                "options": [
+                    {"text": self._label(each.get("label")), "value": str(n)} for n, each in enumerate(options)
+                ],
+                "width": "fill",
+            }
+            controls.append(menu)
+        return [*controls, text_input(f"text{number}", say(self._lang, "own_words"))]
+
+    def _approvals(self) -> list[Json]:
+        """The fields have the names of the page's, and are read by the same code."""
+        if not (questions := core.questions_of(self._fields)):
+            return button_rows([self._button(action) for action in self._actions if action.approves])
+        has_menu = sum(len(mappings(question.get("options"))) for question in questions) <= MAX_MENU_OPTIONS
+        elements = []
+        for number, question in enumerate(questions):
+            elements += self._question_controls(number, question, has_menu=has_menu)
+        return [{"tag": "form", "name": "answers", "elements": [*elements, self._button(Action.ALLOW, submits=True)]}]
+
+    def _refusals(self) -> list[Json]:
+        reason = text_input("reason", reason_label(self._fields, self._lang))
+        form = {"tag": "form", "name": "refusal", "elements": [reason, self._button(Action.DENY, submits=True)]}
+        return [form, self._button(Action.INTERRUPT)]  # outside the form: Claude Code drops its reason
+
+    def _notes(self) -> list[Block]:
+        if self._hides_something:
+            return [note(say(self._lang, "reveal_first"))]
+        if self._request.has_secrets:
+            return [note(core.say(self._lang, "masked"))]
+        return []
+
+    def _page(self, more_controls: list[Json], more_notes: list[Block]) -> Notice:
+        blocks, count = [*self._pages[self._index], *self._notes(), *more_notes], len(self._pages)
+        if count > 1:
+            blocks.append(note(say(self._lang, "page", self._index + 1, count)))
+        turns = page_buttons(self._lang, self._index, count, {"id": self._token})
+        return self._heading._replace(blocks=blocks, controls=(*turns, *more_controls, *self._refusals()))
+
+    def can_be_approved(self) -> bool:
+        if self._is_too_large or self._hides_something or len(self._seen) < len(self._pages):
+            return False
+        return core.shows_whole(self._page(self._approvals(), []))
+
+    def notice(self) -> Notice:
+        """The card as it should be now."""
+        if self.can_be_approved():
+            return self._page(self._approvals(), [])
+        if self._hides_something and not self._is_too_large:
+            reveal = callback_button(say(self._lang, "reveal"), {"id": self._token, "reveal": True}, "primary")
+            page = self._page([reveal], [])
+        elif len(self._seen) < len(self._pages):
+            page = self._page([], [note(say(self._lang, "read_on"))])
+        else:
+            return self._page([], [plain(say(self._lang, "too_large"))])
+        if not core.shows_whole(page):
+            self._seen.discard(self._index)
+        return page
+
+    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: bool = False) -> Notice:
+        """Without buttons, and masked again."""
+        blocks = self._masked_blocks
+        if not granted:
+            blocks = blocks[: len(blocks) - len(self._grants)]
+        blocks = [block._replace(text=block.text[: core.MAX_BODY_BYTES + 1]) for block in blocks]
+        blocks = [part for block in blocks for part in core.folded_plan(block, self._lang)]
+        notice = self._heading._replace(
+            headline=f"{say(self._lang, outcome)} · {self._heading.headline}",
+            colour=colour,
+            blocks=[plain("\n".join(lines)), *self._heading.blocks, *blocks],
+            cut_note="",
+            awaited=True,
+        )
+        if self._is_audited:
+            return core.for_audit(notice)
+        return notice
 
 
-@contextlib.contextmanager
-def inside(folder: Path) -> Iterator[None]:
-    """A socket's path may have about 100 bytes, so ours is always named from within its folder."""
-    previous = os.open(".", os.O_RDONLY)
-    try:
-        os.chdir(folder)
-        yield
-    finally:
-        os.fchdir(previous)
-        os.close(previous)
+# --- 6. Requests ------------------------------------------------------------------------------------------------------
+
+CONFIRM_SECONDS = 3  # for a hook to say that it has printed a decision
+CLICK_SECONDS = 1  # of the 3 that Feishu allows for the answer to a click
+AFTER_CLICK_SECONDS = 1.5  # Feishu undoes an update that overlaps with the answer to a click
+SIGN_SECONDS = 1.0  # after a hook has been ended, for Claude Code to record why
+HIDDEN_DIALOG_SECONDS = 120  # for a subagent, where no keystroke can tell that the user is back
+REQUEST_FILE = "_request-{}.json"
+REMEMBERED_ENDINGS = 2000
 
 
-def call_server(message: Json) -> tuple[socket.socket, Json] | None:
-    """The open connection and the reply, or None if no server answers."""
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(START_SECONDS)
-    with contextlib.suppress(OSError):
-        with inside(core.STATE):
-            connection.connect(SOCKET_NAME)
-        send_line(connection, {"protocol": PROTOCOL, **message})
-        if reply := receive_line(connection):
-            return connection, reply
-    connection.close()
-    return None
+class Stage(Enum):
+    HELD = auto()  # no card yet: the user is at the desk, or Feishu is out of reach
+    SHOWN = auto()
+    DECIDED = auto()  # the hook has been told, and has not confirmed it
+    CLOSED = auto()
 
 
-def spawn_server() -> int:
-    """Returns a pipe that closes once the new server listens, or has failed to."""
-    reader, writer = os.pipe()
-    # Claude Code ends a hook together with all its descendants. The shell leaves at once, so the server is none.
-    command = ["/bin/sh", "-c", '"$@" &', "sh", *core.python_command(os.path.abspath(__file__)), "--on-demand"]
-    environment = {"CLAUDE_CONFIG_DIR": core.CLAUDE_DIR}  # it outlives the session, and needs none of its keys
-    environment.update((name, value) for name, value in os.environ.items() if name in ("HOME", "LD_LIBRARY_PATH", "TZ"))
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(core.spawn_detached(command, environment, stdout=writer), 0)
-    os.close(writer)
-    return reader
+class Ending(Enum):
+    ANSWERED = auto()
+    UNSURE = auto()  # a refusal went out while a Yes in the terminal may have gone unseen
+    TERMINAL = auto()
+    KEYBOARD = auto()  # the user is back, and a subagent's dialog must appear
+    EXPIRED = auto()
+    GONE = auto()  # the hook or Claude Code
+    STOPPED = auto()  # the server
+    UNDELIVERED = auto()  # no card with buttons could be sent
 
 
-def query_server(order: str) -> Json:
-    """{} if none is running."""
-    if answer := call_server({"do": order}):
-        answer[0].close()
-    return answer[1] if answer else {}
+ENDING_WORDS = {
+    None: "unconfirmed",
+    Ending.ANSWERED: "answered",
+    Ending.UNSURE: "unsure",
+    Ending.TERMINAL: "terminal",
+    Ending.KEYBOARD: "keyboard",
+    Ending.EXPIRED: "expired",
+    Ending.GONE: "gone",
+    Ending.STOPPED: "stopped",
+    Ending.UNDELIVERED: "stopped",
+}
 
 
-@contextlib.contextmanager
-def while_server_starts() -> Iterator[None]:
-    """Start one if none answers. The caller can do its own work meanwhile."""
-    with contextlib.ExitStack() as on_exit:
-        if not query_server("listen"):
-            core.lock(on_exit.enter_context(start_lock := core.open_private(core.STATE / "start.lock", "ab")))
-            if query_server("listen"):  # a hook ahead of us has started it
-                start_lock.close()
-            else:
-                on_exit.callback(os.close, ready := spawn_server())
-                on_exit.callback(select.select, [ready], [], [], START_SECONDS)
-        yield
+def seconds_to_wait(event: HookEvent) -> float:
+    """How long a PermissionRequest hook may wait for an answer from Feishu."""
+    seconds: float = min(event.settings["PERMISSION_REQUEST_TIMEOUT"], core.DAY)
+    is_headless = event.session_kind is SessionKind.HEADLESS
+    hides_dialog = event.is_attended and bool(event.field("agent_id"))
+    if (is_headless or hides_dialog) and core.muted_until() and not event.from_chat:  # waiting would hold up the work
+        return 0
+    if is_headless and not event.from_chat:
+        return min(seconds, float(event.settings["PERMISSION_HEADLESS_WAIT"]))
+    if hides_dialog:
+        desk = core.Desk(event)
+        if desk.holds_card():
+            return 0
+        if not desk.terminal:
+            return min(seconds, HIDDEN_DIALOG_SECONDS)
+    return seconds
 
 
-def call_or_start_server(message: Json) -> tuple[socket.socket, Json]:
-    if not (answer := call_server(message)):
-        with while_server_starts():
-            pass  # there is nothing to do meanwhile
-        answer = call_server(message)
-    if not answer:
-        raise Problem(f"the server did not start: run python3 {__file__} to see why")
-    if "error" in answer[1]:
-        answer[0].close()
-        cure = f". Answer them, or run: python3 {__file__} stop" if "another version" in answer[1]["error"] else ""
-        raise Problem(answer[1]["error"] + cure)
-    return answer
+class Verdict:
+    """What became of a request. This outlives it by a day, for late clicks."""
+
+    def __init__(self, event: HookEvent, destination: Destination) -> None:
+        self.lang, self.destination = event.settings.lang, destination
+        self.actions = offered_actions(event.fields, self.lang)
+        self.choice: Choice | None = None
+        self.form_digest = ""  # of the page's form that made the choice
+        self.ending: Ending | None = None
+        self.ended = threading.Event()
+        self.ended_at = 0.0
+
+    def describe(self) -> str:
+        label = self.choice and self.actions[self.choice.action]
+        return say(self.lang, ENDING_WORDS[self.ending], label)
 
 
-def start_tidying(project: str) -> None:
-    """A server that is gone has left in the outbox what its cards and replies should be told. A worker sends it."""
-    core.start_worker(core.encode({"hook_event_name": "ServerStopped", "cwd": project}))
+class RequestEntry(OutboxEntry):
+    """A card with buttons. Its token must not reach the disk, so the request keeps a record of its own."""
+
+    def __init__(self, request: Request, notice: Notice) -> None:
+        super().__init__(notice, request.verdict.destination)
+        self._request = request
+        self.project = core.digest(str(request.event.settings.project))
+        self.finished = threading.Event()
+
+    def is_wanted(self) -> bool:
+        return not self._request.look()
+
+    def attempt(self) -> Delivery:
+        request = self._request
+
+        def for_audit(notice: Notice) -> Notice:
+            if not request.card:
+                return core.for_audit(notice)
+            return request.card.for_audit()._replace(key=notice.key)
+
+        result = core.send(self.notice, self.destination, core.Attempt(self.patience(), request.note_posted, for_audit))
+        if result.outcome is not Outcome.SENT and not request.message_id:
+            request.store_fallback()
+        return result
+
+    def is_final(self, result: Delivery) -> bool:
+        return super().is_final(result) or result.outcome in (Outcome.BROKEN, Outcome.REFUSED)
+
+    def finish(self, result: Delivery) -> None:
+        self._request.note_delivery(result)
+        self.finished.set()
 
 
-def order_server(message: Json) -> Json:
-    connection, reply = call_or_start_server(message)
-    connection.close()
-    return reply
+class Request:
+    """A permission request that hooks wait on. Only `decide` ever approves."""
 
-
-# --- 5. Waiting hook -------------------------------------------------------------------------------------------------
-
-
-def chat_notice(hook: Hook) -> Notice:
-    return core.permission_notice(hook, grant_blocks(hook.event, hook.settings["NOTIFY_LANG"]))
-
-
-def page_notice(hook: Hook) -> Notice:
-    lang = hook.settings["NOTIFY_LANG"]
-    notes = [say(lang, "local_links", core.host_name())] if Address.of(hook.settings).links_are_local else []
-    closing = [*grant_blocks(hook.event, lang), Block("note", " ".join([*notes, say(lang, "dead_links")]))]
-    return core.permission_notice(hook, closing)._replace(cut_note=say(lang, "cut"))
-
-
-def with_links(notice: Notice, event: Json, page: str, token: str) -> Notice:
-    actions = offered_actions(event, notice.lang)
-    buttons = tuple((action, label, f"{page}/{action}?id={token}") for action, label in actions.items())
-    row = button_row([button(name, label, {"type": "open_url", "default_url": url}) for name, label, url in buttons])
-    return notice._replace(buttons=buttons, controls=(row,))
-
-
-class WaitingHook:
-    """Waits for an answer from Feishu for as long as the terminal has given none. Only `_decide` ever approves."""
-
-    def __init__(self, raw_event: bytes, fired: float, seconds: float) -> None:
-        self._raw_event = raw_event
-        self._hook = hook = core.parse_event(raw_event, fired)
-        self._deadline = Deadline(fired + seconds)
-        self._in_chat = core.can_chat(hook.settings)
-        self._hides_dialog = core.is_interactive() and bool(hook.field("agent_id"))
-        self._desk = core.Desk(hook)
+    def __init__(self, event: HookEvent, token: str, seconds: float, requests: Requests) -> None:
+        assert event.settings.destination
+        self.event, self.token, self.identity = event, token, core.digest(event.fields)
+        self.verdict = Verdict(event, event.settings.destination)
+        self.stage = Stage.HELD
+        self.form_key = secrets.token_hex(16)  # unlike the token, known only to those who were shown the page
+        self.card: RequestCard | None = None  # in the chat
+        self.message_id = ""
+        self.deadline = Deadline(event.fired + seconds)
+        self.changed = threading.Event()
+        self._requests, self._outbox = requests, requests.outbox
+        self._lock = threading.RLock()
+        self._hooks: list[Peer] = []
+        self._entry: RequestEntry | None = None
+        self._was_told = False  # whether the user has any message about it
+        self._is_undeliverable = self._is_unsure = self._is_summoned = False
+        self._warned_of: list[int] = []
+        self._quiet_until = 0.0
+        self._hides_dialog = event.is_attended and bool(event.field("agent_id"))
+        self._desk = core.Desk(event)
         if self._hides_dialog:
             self._desk.notice_next_keystroke()
         self._keystroke = self._desk.last_keystroke() or 0
-        self._watch = core.RequestWatch(hook, dialog_hidden=bool(hook.field("agent_id")))
-        self._parent = os.getppid()
-        self._delivery = ""  # the outcome, once there is one; "plain" if the card went without its buttons
-        self._signalled = False
-        self._wake, wake_up = socket.socketpair()
-        wake_up.setblocking(False)
-        signal.set_wakeup_fd(wake_up.detach())
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        self._watch = core.RequestWatch(event, dialog_is_hidden=bool(event.field("agent_id")))
+        self._key = secrets.token_hex(12)
 
-    def run(self) -> NoReturn:
-        while not (ending := self._ending()) and self._desk.holds_card():
-            select.select([self._wake], [], [], core.POLL_SECONDS)
-        if ending or self._hook.muted:
-            self._leave(ending or "muted")
-        try:
-            connection = self._ask_in_chat() if self._in_chat else self._ask_on_page()
-        except (Problem, OSError) as problem:
-            self._leave(f"no buttons, since {problem}")
-        while not (ending := self._ending()):
-            if connection in select.select([connection, self._wake], [], [], core.POLL_SECONDS)[0]:
-                if "delivery" not in (message := receive_line(connection)):
-                    ending = self._decide(message["decision"]) if message else "stopped"
-                    break
-                self._note_delivery(message["delivery"], message["detail"])
-        with contextlib.suppress(OSError):
-            send_line(connection, {"ending": ending})
-        self._leave(ending)
+    # The hooks' side.
 
-    def _ask_in_chat(self) -> socket.socket:
-        """The server sends this card, since it is still there to change it when Claude Code has killed us."""
-        hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
-        assert hook.settings.app
-        core.mark(core.session_mark(hook.session, "carded"))
-        with while_server_starts():
-            notice = core.notice_fields(chat_notice(hook))
-            chat = chat_fields(hook.settings.app, lang, hook)
-        return call_or_start_server({"do": "register", "event": hook.event, "notice": notice, **chat})[0]
-
-    def _ask_on_page(self) -> socket.socket:
-        hook, lang = self._hook, self._hook.settings["NOTIFY_LANG"]
-        with while_server_starts():
-            import http.client  # noqa: F401 (sending needs it, and it is slow to load)
-
-            notice = page_notice(hook)
-        page = {
-            "address": Address.of(hook.settings),
-            "heading": [notice.headline, notice.where, core.subagent_line(hook)],
-        }
-        connection, reply = call_or_start_server({"do": "register", "event": hook.event, "lang": lang, **page})
-        card = with_links(notice, hook.event, reply["page"], reply["token"])
-        threading.Thread(target=self._send, args=[card], daemon=True).start()
-        return connection
-
-    def _note_delivery(self, outcome: str, detail: str) -> None:
-        self._delivery = outcome
-        core.log(f"{outcome} (permission is needed) {detail}", self._hook)
-
-    def _send(self, card: Notice) -> None:
-        """In a thread, so that a slow Feishu delays no answer. Not through the outbox: the links die with us."""
-        destination = self._hook.settings.destination
-        assert destination
-        result = core.Delivery("broken", "an error of ours")
-        try:
-            result = core.deliver(card, destination)
-        finally:
-            self._note_delivery(result.outcome, result.detail)
-
-    def _claude_is_gone(self) -> bool:
-        stdout = select.poll()
-        stdout.register(1, 0)
-        if any(flags & (select.POLLERR | select.POLLHUP) for _, flags in stdout.poll(0)):
+    def join(self, hook: Peer) -> bool:
+        """False if it is too late: the same event is then a new request."""
+        with self._lock:
+            if self.stage in (Stage.DECIDED, Stage.CLOSED) or (self._hooks and self.look()):
+                return False
+            self._hooks.append(hook)
+            hook.tell(f"wait {self.deadline.left() + core.START_SECONDS:.0f} {self.token}")
             return True
-        return self._signalled or os.getppid() != self._parent or not is_alive(core.claude_pid() or os.getpid())
+
+    def listen_to(self, hook: Peer) -> None:
+        """A hook's only word is that it has printed the decision."""
+        for _ in hook.lines():
+            self.close(Ending.UNSURE if self._is_unsure else Ending.ANSWERED)
+        with self._lock:
+            self._hooks.remove(hook)
+        self.changed.set()
+
+    # The terminal's side.
 
     def _key_was_pressed(self) -> bool:
         return (self._desk.last_keystroke() or 0) > self._keystroke
 
+    def look(self) -> Ending | None:
+        """Why the wait is over, if it is."""
+        with self._lock:
+            if self.stage is Stage.CLOSED:
+                return self.verdict.ending
+            if self.stage is not Stage.DECIDED and self._watch.answered():  # our own decision leaves the same signs
+                return Ending.TERMINAL
+            if not self._hooks or self.event.client.has_died():
+                return Ending.GONE
+            if self._hides_dialog and self._key_was_pressed():
+                return Ending.KEYBOARD
+            if not self.deadline.left():
+                return Ending.EXPIRED
+            if self._is_undeliverable:
+                return Ending.UNDELIVERED
+            return None
+
     def _may_be_approved_unseen(self) -> bool:
         """While a second dialog keeps the session "waiting", most tools leave no sign of a "Yes" until they finish."""
-        leaves_sign = self._hook.field("tool_name") in ("Bash", "Write") and not self._hook.field("agent_id")
-        return self._key_was_pressed() and not leaves_sign and core.open_requests(self._hook) > 1
+        leaves_sign = self.event.field("tool_name") in ("Bash", "Write") and not self.event.field("agent_id")
+        return self._key_was_pressed() and not leaves_sign and len(self._requests.of_session(self.event.session)) > 1
 
-    def _ending(self) -> str:
-        """Why the wait is over, or ""."""
-        if self._watch.answered():
-            return "terminal"
-        if self._claude_is_gone():
-            return "gone"
-        if self._hides_dialog and self._key_was_pressed():
-            return "keyboard"
-        if not self._deadline.left():
-            return "expired"
-        return "" if self._delivery in ("", "sent") else "no card with buttons was delivered"
+    # The user's side.
 
-    def _decide(self, decision: Json) -> str:
-        # Looked at once more: after a "Yes" in the terminal, an interrupt would abort the running command.
-        if ending := self._ending():
-            return ending
-        unsure = decision["behavior"] == "deny" and self._may_be_approved_unseen()
-        if unsure:
-            decision.pop("interrupt", None)  # a late refusal is merely ignored
-        core.print_json({"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}})
-        return "unsure" if unsure else "answered"
+    def missing_answers(self, action: Action, form: Form) -> str:
+        """What to say instead of sending. A form with open questions is sent on the second press."""
+        questions, lang = core.questions_of(self.event.fields), self.verdict.lang
+        if action is not Action.ALLOW or not questions:
+            return ""
+        answers = chosen_answers(questions, form)
+        if not answers:
+            return say(lang, "unanswered")
+        left_open = [number for number in range(len(questions)) if number not in answers]
+        if not left_open or left_open == self._warned_of:
+            return ""
+        self._warned_of = left_open
+        names = [core.short_line(string(questions[number].get("question")), 40) for number in left_open]
+        return say(lang, "left_open", core.listing(names, 4))
 
-    def _owes_card(self, ending: str) -> bool:
-        """Whether the user may still be needed and has no card that says so."""
-        if ending in ("answered", "unsure", "muted") or self._watch.answered():
+    def decide(self, action: Action, form: Form, patience: float, form_digest: str = "") -> bool:
+        """True if this was the first answer, and Claude Code has it."""
+        decision = decision_for(self.event.fields, action, form)
+        is_unsure = not action.approves and self._may_be_approved_unseen()
+        with self._lock:
+            # A last look: after a "Yes" in the terminal, an interrupt would abort the running command.
+            is_first = self.stage in (Stage.HELD, Stage.SHOWN) and not self.look()
+            if is_first:
+                if is_unsure:
+                    decision.pop("interrupt", None)  # a late refusal is merely ignored
+                self.stage, self._is_unsure = Stage.DECIDED, is_unsure
+                self.verdict.choice, self.verdict.form_digest = Choice.of(self.event.fields, action, form), form_digest
+                output = {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
+                for hook in self._hooks:
+                    hook.tell(f"print {json.dumps(output)}")
+        self.changed.set()
+        self.verdict.ended.wait(patience)
+        return is_first and self.verdict.ending is Ending.ANSWERED
+
+    def click(self, value: Json, form: Form) -> Json:
+        """The response to a press on its card in the chat."""
+        assert self.card
+        lang, verdict = self.verdict.lang, self.verdict
+        self._quiet_until = time.monotonic() + AFTER_CLICK_SECONDS
+        action = next((action for action in verdict.actions if action.value == value.get("action")), None)
+        if verdict.ending:
+            return {**toast("warning", verdict.describe()), **new_card(self.closed_notice(verdict.ending))}
+        if value.get("reveal"):
+            self.card.start_over(reveal=True)
+            return new_card(self.card.notice())
+        if "page" in value:
+            self.card.turn_to(int(core.number(value["page"])))
+            return new_card(self.card.notice())
+        if not action or (action.approves and not self.card.can_be_approved()):
+            return {**toast("error", say(lang, "not_offered")), **new_card(self.card.notice())}
+        if warning := self.missing_answers(action, form):
+            return toast("warning", warning)
+        if self.decide(action, form, CLICK_SECONDS):
+            response = toast("success", f"✓ {verdict.actions[action]}")
+        else:
+            response = toast("warning", verdict.describe())
+        if verdict.ending:
+            response.update(new_card(self.closed_notice(verdict.ending)))
+        return response
+
+    def summon(self) -> None:
+        """Bring its card to the bottom of the chat, whatever holds it."""
+        with self._lock:
+            self._is_summoned = True
+            if self._entry and not self._entry.finished.is_set():
+                self._entry.notice = self._entry.notice._replace(awaited=True)
+                self._outbox.wake()
+            elif self.card and self.stage is Stage.SHOWN:
+                self.card.start_over(reveal=False)
+                self._key = secrets.token_hex(12)
+                self._send(self.card.notice())
+        self.changed.set()
+
+    # The card, and the record that stands for it on disk.
+
+    def _make_fallback(self) -> OutboxEntry:
+        """What is owed if the server and the hook both die: a card without buttons."""
+        notice = core.plan_request(self.event).notice
+        assert notice
+        entry = OutboxEntry(notice._replace(key=self._key), self.verdict.destination, self._file)
+        entry.fired, entry.watch = self.event.fired, self._watch
+        entry.project = core.digest(str(self.event.settings.project))
+        return entry
+
+    def store_fallback(self) -> None:
+        self._fallback.store()
+
+    def note_posted(self) -> None:
+        """A webhook cannot tell a second post from a new card, so the next server must not send one."""
+        self._file.write(core.encode({**self._fallback.record(), "is_shown": True}))
+
+    def _change_of_card(self, notice: Notice, message_id: str, file: core.OutboxFile) -> OutboxEntry:
+        return OutboxEntry(notice, self.verdict.destination._replace(replaces=message_id), file)
+
+    def note_delivery(self, result: Delivery) -> None:
+        with self._lock:
+            self._was_told = self._was_told or result.outcome is Outcome.SENT
+            if result.outcome is Outcome.WITHDRAWN:
+                # A card that may have arrived is looked for under its key, which posts it if it has not.
+                self._was_told = self._was_told or bool(self.card and self._entry and self._entry.unanswered)
+                return
+            if self.card and result.is_card and result.message_id:
+                if self.message_id not in ("", result.message_id):
+                    moved = self.card.closed("was_over", "grey", [say(self.verdict.lang, "moved")])
+                    self._outbox.add(self._change_of_card(moved, self.message_id, core.new_outbox_file()))
+                self.message_id = result.message_id
+                last_state = self.closed_notice(Ending.STOPPED)
+                self._change_of_card(last_state, self.message_id, self._file).store(is_shown=True)
+            elif self.card or not (self._was_told or result.may_have_arrived):
+                self._is_undeliverable = not self.message_id
+            if self.stage is Stage.HELD and not self._is_undeliverable:
+                self.stage = Stage.SHOWN
+        self.changed.set()
+
+    def closed_notice(self, ending: Ending) -> Notice:
+        assert self.card
+        lang, choice = self.verdict.lang, self.verdict.choice
+        if ending is not Ending.ANSWERED or not choice:
+            outcome = {Ending.TERMINAL: "was_terminal", Ending.EXPIRED: "was_expired"}.get(ending, "was_over")
+            return self.card.closed(outcome, "grey", [say(lang, ENDING_WORDS[ending], "")])
+        lines = [say(lang, "you_chose", self.verdict.actions[choice.action])]
+        lines += [core.short_line(words, 300) for words in choice.words]
+        if not choice.action.approves:
+            return self.card.closed("was_denied", "red", lines)
+        outcome = "was_answered" if core.questions_of(self.event.fields) else "was_approved"
+        return self.card.closed(outcome, "green", lines, granted=choice.action is Action.ALWAYS)
+
+    def _send(self, notice: Notice) -> None:
+        notice = notice._replace(key=self._key, awaited=notice.awaited or self._is_summoned)
+        self._entry = RequestEntry(self, notice)
+        self._outbox.add(self._entry)
+
+    def _make_card(self) -> Notice:
+        if not self.verdict.destination.app_id:
+            return with_links(self.event, self._requests.page_for(Address.of(self.event.settings)), self.token)
+        self.card = RequestCard(self.event, self.token)
+        return self.card.notice()
+
+    def _resume(self) -> None:
+        """Take up the card that an earlier server sent, or was about to."""
+        path = core.OUTBOX / REQUEST_FILE.format(core.digest(self.token))
+        self._file = core.OutboxFile(path, "r+b" if path.exists() else "x+b")
+        record = self._file.read()
+        self._key = string(mapping(record.get("notice")).get("key")) or self._key
+        self._fallback = self._make_fallback()
+        if record:
+            self._watch.has_seen_dialog = True
+        if record.get("is_shown"):
+            self._make_card()
+            self.stage, self._was_told, self.message_id = Stage.SHOWN, True, string(record.get("replaces"))
+        else:
+            self.store_fallback()
+
+    # Its life.
+
+    def _pause(self) -> Ending | None:
+        self.changed.wait(self._requests.poll_seconds())
+        self.changed.clear()
+        return self.look()
+
+    def _show(self) -> None:
+        if self.event.client.record():  # a real client, whose transcript lags: wait for what Claude said before asking
+            lag = self.event.fired + core.CATCH_UP_SECONDS - time.time()
+            wait_until(lambda: self.look() or self._watch.has_seen_call(), min(lag, core.CATCH_UP_SECONDS))
+        self._send(self._make_card())
+
+    def _wait(self) -> Ending:
+        with self._requests.unsaved:
+            self._resume()
+        ending = self.look()
+        while not ending and self.stage is Stage.HELD and self._desk.holds_card() and not self._is_summoned:
+            ending = self._pause()
+        if not ending and self.stage is Stage.HELD:
+            self._show()
+        while not ending:
+            ending = self._pause()
+        # Esc or No in the terminal ends the hook a moment before Claude Code records it.
+        may_have_sign = ending is Ending.GONE and self.event.is_attended and self.stage is not Stage.DECIDED
+        if may_have_sign and wait_until(self._watch.answered, SIGN_SECONDS):
+            return Ending.TERMINAL
+        return ending
+
+    def close(self, ending: Ending) -> None:
+        with self._lock:
+            if self.stage is Stage.CLOSED:
+                return
+            self.stage, self.verdict.ending, self.verdict.ended_at = Stage.CLOSED, ending, time.monotonic()
+            for hook in self._hooks:
+                hook.tell("done")
+        self.verdict.ended.set()
+        self.changed.set()
+
+    def _still_needs_user(self) -> bool:
+        """Whether the user may be needed, and has no card that says so."""
+        ending = self.verdict.ending
+        if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL):
             return False
-        if ending == "gone":  # a dropped SSH connection is no answer
-            return not self._delivery and bool(self._desk.terminal) and self._desk.last_keystroke() is None
-        return self._hides_dialog or self._delivery not in ("sent", "plain")
+        if ending is Ending.GONE and self.event.client.has_died():  # a dropped SSH connection is no answer
+            return not self._was_told and bool(self._desk.terminal) and self._desk.last_keystroke() is None
+        return not self._was_told or (self._hides_dialog and ending is not Ending.STOPPED)
 
-    def _leave(self, ending: str) -> NoReturn:
-        if self._owes_card(ending):
-            core.start_worker(self._raw_event)
-        elif ending in ("answered", "unsure", "terminal", "gone"):
-            self._watch.uncover()
-        elif ending == "stopped" and self._in_chat:
-            start_tidying(self._hook.field("cwd"))
-        said = {"answered": "answered from Feishu", "terminal": "settled in the terminal", "gone": "Claude Code let go"}
-        said["stopped"] = "the server went away"
-        core.log(f"stopped waiting: {said.get(ending, ending)}", self._hook)
-        os._exit(0)  # without waiting for the sending thread
+    def _close_card(self, ending: Ending) -> None:
+        if self.card and self._entry and self._entry.unanswered and not self.message_id:
+            # It may have arrived. The same key finds out which message it is.
+            self._file.write(b"")
+            finder = OutboxEntry(self.closed_notice(ending)._replace(key=self._key), self.verdict.destination)
+            results: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+            finder.on_end = results.put
+            self._outbox.add(finder)
+            self.message_id = results.get().message_id
+        if not (self.card and self.message_id):
+            self._file.discard()
+            return
+        # Also after a click, whose response carried the new card: nothing says that it arrived.
+        change = self._change_of_card(self.closed_notice(ending), self.message_id, self._file)
+        change.due = max(change.due, self._quiet_until)
+        change.store()
+        self._outbox.add(change)
+
+    def attend(self, send_plain_card: Callable[[HookEvent], None]) -> None:
+        """From HELD to CLOSED, and what is owed after that."""
+        try:
+            self.close(self._wait())
+        except Exception as error:  # whatever went wrong, the hook is let go and the user is told
+            core.log(f"no buttons: {core.describe_error(error)}", self.event)
+            self.close(Ending.UNDELIVERED)
+        assert self.verdict.ending
+        core.log(f"stopped waiting: {self.verdict.ending.name.lower()}", self.event)
+        if self._entry and not self._entry.finished.is_set():
+            self._outbox.wake()
+            self._entry.finished.wait()
+        if self._still_needs_user():
+            send_plain_card(self.event)
+        self._close_card(self.verdict.ending)
 
 
-# --- 6. Web page -----------------------------------------------------------------------------------------------------
+class Requests:
+    """Those that are open, and what became of the others."""
 
-MAX_FORM_BYTES = 100_000
+    def __init__(self, outbox: Outbox, page_for: Callable[[Address], str], unsaved: Counter) -> None:
+        self.outbox, self.page_for, self.unsaved = outbox, page_for, unsaved
+        self._by_token: dict[str, Request] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        self._lock, self._registering = threading.Lock(), threading.Lock()
+
+    def all(self) -> list[Request]:
+        """With those whose card is still being closed."""
+        with self._lock:
+            return list(self._by_token.values())
+
+    def waiting(self) -> list[Request]:
+        return [request for request in self.all() if request.stage is not Stage.CLOSED]
+
+    def of_session(self, session: str) -> list[Request]:
+        return [request for request in self.waiting() if request.event.session == session]
+
+    def find(self, token: str) -> Request | None:
+        return self._by_token.get(token)
+
+    def verdict(self, token: str) -> Verdict | None:
+        with self._lock:
+            if request := self._by_token.get(token):
+                return request.verdict
+            verdict = self._verdicts.get(token)
+        if verdict and time.monotonic() < verdict.ended_at + core.DAY:
+            return verdict
+        return None
+
+    def poll_seconds(self) -> float:
+        """A crowd of requests looks at its terminals less often. A decision always looks first."""
+        return max(core.POLL_SECONDS, len(self._by_token) / 150)
+
+    def register(self, event: HookEvent, hook: Peer, token: str, seconds: float) -> tuple[Request, bool]:
+        """The hook's request, and whether it is new. An event that is fired twice makes one."""
+        request = Request(event, token or secrets.token_hex(16), seconds, self)
+        with self._registering:
+            for other in self.waiting():
+                if other.identity == request.identity and other.event.client == event.client and other.join(hook):
+                    return other, False
+            request.join(hook)
+            with self._lock:
+                self._by_token[request.token] = request
+        return request, True
+
+    def forget(self, request: Request) -> None:
+        with self._lock:
+            self._by_token.pop(request.token, None)
+            self._verdicts[request.token] = request.verdict
+            if len(self._verdicts) > REMEMBERED_ENDINGS:
+                del self._verdicts[next(iter(self._verdicts))]
+
+
+# --- 7. Web page ------------------------------------------------------------------------------------------------------
+
+PORT_FILE = core.STATE / "page-port"
+MAX_FORM_BYTES = 1_000_000
 HTTP_SECONDS = 5  # for a client to send its whole request
 COOKIE = "claude_notify"
 HEADERS = {
@@ -889,11 +1467,14 @@ STYLE = """
   :root { --back: #17181a; --text: #ebebeb; --soft: #2a2c30; --dim: #a6a9ae; --link: #82a7fc }
 }
 * { box-sizing: border-box }
-body { max-width: 44rem; margin: auto; padding: 1rem; background: var(--back); color: var(--text);
+body { max-width: 44rem; margin: auto; padding: 1rem 1rem 0; background: var(--back); color: var(--text);
   font: 16px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { font-size: 1.3rem; margin: .5rem 0 } h2 { font-size: 1rem; margin: 1rem 0 0 }
-p, pre { white-space: pre-wrap; margin: .6rem 0 }
-pre { background: var(--soft); padding: .75rem; border-radius: 8px; font: 14px/1.45 ui-monospace, monospace }
+h1 { font-size: 1.3rem; margin: .5rem 0 } h2 { font-size: 1.05rem; margin: 1rem 0 0 }
+p, pre, legend { white-space: pre-wrap; margin: .6rem 0 }
+pre, code { background: var(--soft); font: 14px/1.45 ui-monospace, monospace }
+pre { padding: .75rem; border-radius: 8px }
+pre.columns { white-space: pre; overflow-x: auto }
+.plan p { margin: .3rem 0 } .plan .item { padding-left: 1.2em; text-indent: -1.2em }
 ins, del { text-decoration: none } ins { background: #2ea04340 } del { background: #f8514940 }
 .note, small { color: var(--dim); font-size: .875rem } .error { color: #e5484d; font-weight: 600 }
 fieldset { border: 0; margin: 1rem 0; padding: 0; min-width: 0 } legend { font-weight: 600; padding: 0 }
@@ -901,10 +1482,17 @@ label { display: block; margin: .5rem 0 }
 .choice { background: var(--soft); padding: .7rem; border-radius: 8px } .choice small { display: block }
 textarea, input[type=password] { width: 100%; margin-top: .25rem; padding: .6rem; font: inherit; color: inherit;
   background: var(--back); border: 1px solid var(--dim); border-radius: 8px }
-button { width: 100%; margin: .75rem 0; padding: .85rem; font: inherit; font-weight: 600; color: #fff;
+button { width: 100%; margin: .5rem 0; padding: .85rem; font: inherit; font-weight: 600; color: #fff;
   background: #1456f0; border: 0; border-radius: 8px; cursor: pointer }
 button.deny, button.interrupt { background: #c9302c }
-nav a { display: block; padding: .6rem 0; color: var(--link) }
+footer { position: sticky; bottom: 0; display: flex; flex-wrap: wrap; gap: 0 .4rem; padding-top: .3rem;
+  background: var(--back); border-top: 1px solid var(--dim) }
+footer > input { position: absolute; opacity: 0 }
+footer > label { margin: .2rem 0; padding: .45rem .6rem; border-radius: 8px; font-size: .875rem; color: var(--link) }
+footer > :checked + label { background: var(--soft); color: var(--text); font-weight: 600 }
+footer > :focus-visible + label { outline: 2px solid var(--link) }
+footer > div { display: none; order: 1; width: 100% } footer > :checked + label + div { display: block }
+footer p { width: 100%; max-height: 30vh; margin: .3rem 0; overflow-y: auto; font-size: .875rem }
 """
 
 
@@ -926,12 +1514,16 @@ def cookie_for(code: str) -> str:
     return hmac.new(core.encode("".join(filter(str.isalnum, code.lower()))), COOKIE.encode(), "sha256").hexdigest()
 
 
-def shown(text: object) -> str:
-    return html.escape(visible(string(text)))
+def shown(text: object, *, prose: bool = False) -> str:
+    if prose:
+        text = string(text).replace("\r\n", "\n")
+    return html.escape(visible(string(text), prose=prose))
 
 
-def paragraph(text: str, style: str = "") -> str:
-    return f'<p class="{style}">{shown(text)}</p>' if text else ""
+def paragraph(text: str, style: str = "", *, prose: bool = False) -> str:
+    if not text:
+        return ""
+    return f'<p class="{style}">{shown(text, prose=prose)}</p>'
 
 
 def document(lang: str, title: str, *parts: str) -> str:
@@ -943,74 +1535,239 @@ def document(lang: str, title: str, *parts: str) -> str:
     )
 
 
+def columns_html(text: str) -> str:
+    """For text whose lines must not wrap."""
+    return f'<pre class="columns">\n{shown(text, prose=True)}</pre>'
+
+
+def prose_line_html(line: str) -> str:
+    """Headings, list items, bold and code. Everything else, links included, stays as it was written."""
+    text = re.sub(r"`([^`]+)`", r"<code>\1</code>", shown(line, prose=True))
+    text = re.sub(r"\*\*([^*<>]+)\*\*", r"<strong>\1</strong>", text)
+    if heading := re.match(r"#{1,6} +", text):
+        return f"<h2>{text[heading.end() :]}</h2>"
+    if re.match(core.LIST_ITEM, line):
+        return f'<p class="item">{text}</p>'
+    return f"<p>{text}</p>"
+
+
+def plan_html(markdown: str) -> str:
+    parts = []
+    for language, text in core.split_fences(markdown):
+        if language is not None:
+            parts.append(f"<pre>\n{shown(text)}</pre>")
+            continue
+        for index, part in enumerate(re.split(core.TABLE, text)):  # prose, table, prose, ...
+            if index % 2:
+                parts.append(columns_html(part))
+            else:
+                parts += [prose_line_html(line) for line in part.split("\n") if line.strip()]
+    return f'<div class="plan">{"".join(parts)}</div>'
+
+
 def block_html(block: Block) -> str:
-    if block.kind == "plain":
+    if block.kind is BlockKind.PLAN:
+        return plan_html(block.text)
+    if block.kind is BlockKind.PLAIN:
         return paragraph(block.text)
     text = shown(block.text)
     if block.language == "diff":
         marked = {"+": "<ins>{}</ins>", "-": "<del>{}</del>"}
         text = "\n".join(marked.get(line[:1], "{}").format(line) for line in text.split("\n"))
-    return (f"<h2>{shown(block.label)}</h2>" if block.label else "") + f"<pre>\n{text}</pre>"
+    return f"{paragraph(block.label, 'note')}<pre>\n{text}</pre>"
 
 
-def text_area(name: str, label: str) -> str:
-    return f'<label>{shown(label)}<textarea name="{name}" rows="2" maxlength="2000"></textarea></label>'
+def text_area(name: str, label: str, form: Form) -> str:
+    typed = html.escape(typed_text(form, name))
+    return f'<label>{shown(label)}<textarea name="{name}" rows="2">{typed}</textarea></label>'
 
 
-def question_html(number: int, question: Json, lang: str) -> str:
+def checked(is_checked: bool) -> str:
+    return " checked" if is_checked else ""
+
+
+def question_html(number: int, question: Json, lang: str, form: Form) -> str:
     kind = "checkbox" if question.get("multiSelect") else "radio"
-    choices = [
-        f'<label class="choice"><input type="{kind}" name="q{number}" value="{index}"> {shown(option.get("label"))}'
-        f"<small>{shown(option.get('description'))}</small>"
-        + (block_html(Block("code", string(option["preview"]))) if option.get("preview") else "")
-        + "</label>"
-        for index, option in enumerate(mappings(question.get("options")))
-    ]
-    own_words = text_area(f"text{number}", say(lang, "own_words"))
-    return f"<fieldset><legend>{shown(question.get('question'))}</legend>{''.join(choices)}{own_words}</fieldset>"
+    parts = [f"<legend>{shown(question.get('question'), prose=True)}</legend>"]
+    parts.append(paragraph(string(question.get("header")), "note", prose=True))
+    for index, option in enumerate(mappings(question.get("options"))):
+        state = checked(str(index) in form.get(f"q{number}", []))
+        parts.append(f'<label class="choice"><input type="{kind}" name="q{number}" value="{index}"{state}> ')
+        parts.append(shown(option.get("label"), prose=True))
+        parts.append(f"<small>{shown(option.get('description'), prose=True)}</small>")
+        if preview := string(option.get("preview")):
+            parts.append(columns_html(preview))
+        parts.append("</label>")
+    return f"<fieldset>{''.join(parts)}{text_area(f'text{number}', say(lang, 'own_words'), form)}</fieldset>"
 
 
-def request_page(request: Request, event: Json, action: str, error: str = "") -> str:
+def actions_html(request: Request, chosen: Action, form: Form) -> str:
+    """A bar that stays on the screen. Its tabs are radio buttons, so switching needs no script and no new page."""
+    fields, lang, parts = request.event.fields, request.verdict.lang, []
+    extras = {
+        Action.ALWAYS: "".join(map(block_html, grant_blocks(fields, lang))),
+        Action.DENY: text_area("reason", reason_label(fields, lang), form),
+    }
+    if is_plan(fields):
+        extras[Action.ALLOW] = paragraph(say(lang, "mode_after_plan"))
+    for action, label in request.verdict.actions.items():
+        name = action.value
+        parts += [
+            f'<input type="radio" name="action" id="{name}" value="{name}"{checked(action is chosen)}>',
+            f'<label for="{name}">{shown(label)}</label>',
+            f'<div>{extras.get(action, "")}<button type="submit" class="{name}">{shown(label)}</button></div>',
+        ]
+    return "".join(parts)
+
+
+def request_page(request: Request, action: Action, form: Form, error: str = "") -> str:
     """The whole request, unmasked: this is where the user sees exactly what they approve."""
-    lang, (headline, *context) = request.lang, request.heading
-    blocks = core.request_blocks(event, lang) + (grant_blocks(event, lang) if action == "always" else [])
-    fields = []
-    if action == "allow" and (questions := core.questions_of(event)):
-        blocks = blocks[len(questions) :]
-        fields = [question_html(number, question, lang) for number, question in enumerate(questions)]
-    elif action == "deny":
-        fields = [text_area("reason", reason_label(event, lang))]
-    others = {other: label for other, label in request.actions.items() if other != action}
+    event, lang = request.event, request.verdict.lang
+    questions = core.questions_of(event.fields)
+    title = core.say(lang, core.request_headline(event.fields))
+    if core.request_headline(event.fields) == "permission":
+        title += f" · {event.field('tool_name')}"
+    where = core.new_notice(event, "permission", "", "", []).where
+    context = [where, core.subagent_line(event), say(lang, "folder", event.field("cwd"))]
     return document(
         lang,
-        f"{headline} · {event.get('tool_name')}" if core.request_headline(event) == "permission" else headline,
-        paragraph("\n".join(filter(None, [*context, say(lang, "folder", string(event.get("cwd")))])), "note"),
-        *map(block_html, blocks),
-        paragraph(error, "error"),
-        f'<form method="post" action="{action}?id={request.token}">',
+        title,
+        f'<form method="post" action="{action.value}?id={request.token}">',
         f'<input type="hidden" name="key" value="{request.form_key}">',
-        *fields,
-        f'<button type="submit" class="{action}">{shown(request.actions[action])}</button></form>',
-        f"<nav>{paragraph(say(lang, 'instead'), 'note')}",
-        *(f'<a href="{other}?id={request.token}">{shown(label)}</a>' for other, label in others.items()),
-        "</nav>",
+        paragraph("\n".join(filter(None, context)), "note"),
+        *map(block_html, core.lead_in(event)),
+        *(question_html(number, question, lang, form) for number, question in enumerate(questions)),
+        *map(block_html, core.request_blocks(event.fields, lang)[len(questions) :]),
+        f"<footer>{paragraph(error, 'error')}{actions_html(request, action, form)}</footer></form>",
     )
 
 
-def passcode_page(lang: str, wrong: bool) -> str:
+def passcode_page(lang: str, form: Form) -> str:
+    """It carries along what was typed before the cookie went missing."""
+    kept = [
+        f'<input type="hidden" name="{html.escape(name)}" value="{html.escape(value)}">'
+        for name, values in form.items()
+        for value in values
+        if name != "passcode"
+    ]
     return document(
         lang,
         say(lang, "passcode"),
         paragraph(say(lang, "passcode_help"), "note"),
-        paragraph(say(lang, "passcode_wrong") if wrong else "", "error"),
+        f"<pre>{shown(core.our_command('doctor'))}</pre>",
+        paragraph(say(lang, "passcode_wrong"), "error") if "passcode" in form else "",
         '<form method="post"><input type="password" name="passcode" autocomplete="current-password" required ',
-        f'aria-label="{say(lang, "passcode")}"><button type="submit">{say(lang, "continue")}</button></form>',
+        f'aria-label="{say(lang, "passcode")}">',
+        *kept,
+        f'<button type="submit">{say(lang, "continue")}</button></form>',
     )
 
 
-def ending_page(request: Request, *, tried: bool) -> str:
-    too_late = say(request.lang, "too_late") if tried and request.ending not in ("", "unsure") else ""
-    return document(request.lang, say(request.lang, "over"), paragraph(request.describe_ending()), paragraph(too_late))
+class PageResponse(NamedTuple):
+    status: int
+    page: str = ""
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+def outcome_page(verdict: Verdict, action: Action, *, was_late: bool) -> PageResponse:
+    lang, choice = verdict.lang, verdict.choice
+    if verdict.ending is Ending.ANSWERED and choice and choice.action is action and not was_late:
+        sent = [paragraph(words, "choice", prose=True) for words in choice.words]
+        return PageResponse(
+            200, document(lang, f"✓ {verdict.actions[action]}", *sent, paragraph(say(lang, "received")))
+        )
+    parts = [paragraph(verdict.describe())]
+    if was_late and verdict.ending not in (None, Ending.UNSURE):
+        parts.append(paragraph(say(lang, "too_late")))
+    return PageResponse(410, document(lang, say(lang, "over"), *parts))
+
+
+def submit_page(request: Request | None, verdict: Verdict, action: Action, form: Form, token: str) -> PageResponse:
+    """It redirects, so that a reload sends nothing; and the same form sent twice is the same success."""
+    form_digest = core.digest(action, sorted(item for item in form.items() if item[0] != "action"))
+    if request and request.stage in (Stage.HELD, Stage.SHOWN):
+        if not same(typed_text(form, "key"), request.form_key):
+            return PageResponse(403, request_page(request, action, form, say(verdict.lang, "confirm_again")))
+        if warning := request.missing_answers(action, form):
+            return PageResponse(400, request_page(request, action, form, warning))
+        request.decide(action, form, 0, form_digest)
+    location = f"{action.value}?id={token}"
+    if form_digest != verdict.form_digest:
+        location += "&late=1"
+    return PageResponse(303, headers=(("Location", location),))
+
+
+def admit(lang: str, form: Form, is_secure: bool) -> PageResponse:
+    """The passcode's page, or a 303 that sets the cookie."""
+    given = cookie_for(typed_text(form, "passcode"))
+    if not same(given, cookie_for(passcode())):
+        return PageResponse(403 if form else 200, passcode_page(lang, form))
+    cookie = f"{COOKIE}={given}; Max-Age={400 * core.DAY}; Path=/; HttpOnly; SameSite=Lax"
+    if is_secure:
+        cookie += "; Secure"
+    return PageResponse(303, headers=(("Set-Cookie", cookie),))
+
+
+class PageHandler(BaseHTTPRequestHandler):
+    server: PageServer
+    timeout = 30
+    default_request_version = "HTTP/1.0"  # so that a garbled request line still gets a status
+    error_message_format = "%(code)d %(explain)s\n"
+    error_content_type = "text/plain; charset=utf-8"
+
+    def handle(self) -> None:
+        # A timeout on each read would let a client that drips bytes stay for ever.
+        deadline = threading.Timer(HTTP_SECONDS, self._stop_reading)
+        deadline.start()
+        try:
+            super().handle()
+        finally:
+            deadline.cancel()
+
+    def _stop_reading(self) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RD)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Nothing: the request line holds the token."""
+
+    def version_string(self) -> str:
+        return "claude-notify"
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        super().send_response(code)  # without the message, which can quote the request
+        for name, value in HEADERS.items():
+            self.send_header(name, value)
+
+    def _reply(self, form: Form | None) -> None:
+        response = self.server.respond(self.path, self.headers, form)
+        body = core.encode_text(response.page)
+        self.send_response(response.status)
+        self.send_header("Content-Type", "text/html; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        for name, value in response.headers:
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_GET(self) -> None:
+        self._reply(None)
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not length:
+            self.send_error(411)
+        elif not length.isdecimal() or "Transfer-Encoding" in self.headers:
+            self.send_error(400)
+        elif len(length) > 9 or int(length) > MAX_FORM_BYTES:
+            self.send_error(413, explain=f"Nothing was sent: a form may have {MAX_FORM_BYTES:,} bytes. Go back.")
+        elif len(body := self.rfile.read(int(length))) < int(length):
+            self.send_error(408)
+        else:
+            self._reply(parse_qs(body.decode("utf-8", "replace")))
 
 
 class PageServer(socketserver.ThreadingTCPServer):
@@ -1019,126 +1776,91 @@ class PageServer(socketserver.ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
     request_queue_size = 512
 
-    def __init__(self, address: Address, requests: Requests) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        super().__init__((address.host, address.port), page_handler())
+    def __init__(self, host: str, port: int, requests: Requests) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), PageHandler)
         self.requests = requests
-        self.exposed = False
+        self.is_exposed = False
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(error := sys.exc_info()[1], OSError):
             core.log(f"the page failed: {type(error).__name__}")  # its message might hold the token
 
+    def _is_admitted(self, headers: Message) -> bool:
+        """Another Host, or a proxy's header, means a tunnel that we were not told of, or DNS rebinding."""
+        is_forwarded = any(name in headers for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host"))
+        with contextlib.suppress(ValueError):
+            host = urlsplit("//" + headers.get("Host", "localhost")).hostname or ""
+            if core.is_loopback(host) and not (self.is_exposed or is_forwarded):
+                return True
+        cookies = ";".join(headers.get_all("Cookie", [])).split(";")
+        return any(same(cookie.strip(), f"{COOKIE}={cookie_for(passcode())}") for cookie in cookies)
 
-@functools.cache
-def page_handler() -> type[socketserver.BaseRequestHandler]:
-    """Made on first use: http.server takes longer to import than a hook takes to reach the server."""
-    from http.server import BaseHTTPRequestHandler
-
-    class PageHandler(BaseHTTPRequestHandler):
-        server: PageServer
-        timeout = 30
-        default_request_version = "HTTP/1.0"  # so that a garbled request line still gets a status
-        error_message_format = "%(code)d %(explain)s\n"
-        error_content_type = "text/plain; charset=utf-8"
-
-        def handle(self) -> None:
-            # A timeout on each read would let a client that drips bytes stay for ever.
-            deadline = threading.Timer(HTTP_SECONDS, self._stop_reading)
-            deadline.start()
-            try:
-                super().handle()
-            finally:
-                deadline.cancel()
-
-        def _stop_reading(self) -> None:
-            with contextlib.suppress(OSError):
-                self.connection.shutdown(socket.SHUT_RD)
-
-        def log_message(self, format: str, *args: Any) -> None:
-            """Nothing: the request line holds the token."""
-
-        def version_string(self) -> str:
-            return "claude-notify"
-
-        def send_response(self, code: int, message: str | None = None) -> None:
-            super().send_response(code)  # without the message, which can quote the request
-            for name, value in HEADERS.items():
-                self.send_header(name, value)
-
-        def _reply(self, status: int, page: str, headers: dict[str, str] | None = None) -> None:
-            body = core.encode_text(page)
-            self.send_response(status)
-            fixed = {"Content-Type": "text/html; charset=utf-8", "Content-Length": str(len(body))}
-            for name, value in {**fixed, **(headers or {})}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command != "HEAD":
-                self.wfile.write(body)
-
-        def do_GET(self) -> None:
-            self._route(None)
-
-        do_HEAD = do_GET
-
-        def do_POST(self) -> None:
-            length = self.headers.get("Content-Length", "")
-            if not length.isdecimal() or "Transfer-Encoding" in self.headers:
-                self.send_error(400 if length else 411)
-            elif len(length) > 9 or int(length) > MAX_FORM_BYTES:
-                self.send_error(413)
-            elif len(body := self.rfile.read(int(length))) < int(length):
-                self.send_error(408)
-            else:
-                with self.server.requests.job():  # the server must not leave before this page is out
-                    self._route(parse_qs(body.decode("utf-8", "replace")))
-
-        def _route(self, form: Form | None) -> None:
-            path, _, query = self.path.partition("?")
-            action = path.rpartition("/")[2]  # a tunnel may put a path of its own in front
-            request = self.server.requests.find(parse_qs(query).get("id", [""])[0])
-            if not request or not request.heading or action not in request.actions:
-                self._reply(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
-            elif not self._is_admitted():
-                self._ask_passcode(request, action, form)
-            elif not (event := request.event) or request.action:
-                request.ended.wait(CONFIRM_SECONDS)
-                self._reply(410, ending_page(request, tried=form is not None))
-            elif form is None:
-                self._reply(200, request_page(request, event, action))
-            elif not same(typed_text(form, "key"), request.form_key):
-                self._reply(403, request_page(request, event, action))
-            elif (result := request.answer(action, form)) == "incomplete":
-                self._reply(400, request_page(request, event, action, say(request.lang, "unanswered")))
-            elif result == "taken":
-                title = f"✓ {request.actions[action]}"
-                self._reply(200, document(request.lang, title, paragraph(say(request.lang, "received"))))
-            else:
-                self._reply(410, ending_page(request, tried=True))
-
-        def _is_admitted(self) -> bool:
-            """Another Host, or a proxy's header, means a tunnel that we were not told of, or DNS rebinding."""
-            forwarded = any(name in self.headers for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host"))
-            with contextlib.suppress(ValueError):
-                host = urlsplit("//" + self.headers.get("Host", "localhost")).hostname or ""
-                if core.is_loopback(host) and not (self.server.exposed or forwarded):
-                    return True
-            cookies = ";".join(self.headers.get_all("Cookie", [])).split(";")
-            return any(same(cookie.strip(), f"{COOKIE}={cookie_for(passcode())}") for cookie in cookies)
-
-        def _ask_passcode(self, request: Request, action: str, form: Form | None) -> None:
-            given = cookie_for(typed_text(form or {}, "passcode"))
-            if not same(given, cookie_for(passcode())):
-                self._reply(200 if form is None else 403, passcode_page(request.lang, wrong=form is not None))
-                return
-            secure = "; Secure" if self.headers.get("X-Forwarded-Proto") == "https" else ""
-            cookie = f"{COOKIE}={given}; Max-Age={400 * core.DAY}; Path=/; HttpOnly; SameSite=Lax{secure}"
-            self._reply(303, "", {"Location": f"{action}?id={request.token}", "Set-Cookie": cookie})
-
-    return PageHandler
+    def respond(self, target: str, headers: Message, form: Form | None) -> PageResponse:
+        """`form` is None for a GET, which never decides anything."""
+        path, _, query_text = target.partition("?")
+        query = parse_qs(query_text)
+        token = typed_text(query, "id")
+        verdict, request = self.requests.verdict(token), self.requests.find(token)
+        name = typed_text(form or {}, "action") or path.rpartition("/")[2]  # a tunnel may put its own path in front
+        action = next((action for action in Action if action.value == name), None)
+        if not verdict or verdict.destination.app_id or not action or action not in verdict.actions:
+            return PageResponse(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
+        if request and request.stage in (Stage.DECIDED, Stage.CLOSED):
+            request = None
+        if not self._is_admitted(headers) or "passcode" in (form or {}):
+            response = admit(verdict.lang, form or {}, headers.get("X-Forwarded-Proto") == "https")
+            if response.status == 303 and request and form and "key" in form:  # with what was typed, to confirm again
+                return response._replace(status=200, page=request_page(request, action, form))
+            return response._replace(headers=(*response.headers, ("Location", f"{action.value}?id={token}")))
+        if form is not None:
+            return submit_page(request, verdict, action, form, token)
+        if request and "late" not in query and not request.look():
+            return PageResponse(200, request_page(request, action, {}))
+        verdict.ended.wait(CONFIRM_SECONDS)
+        return outcome_page(verdict, action, was_late="late" in query)
 
 
-# --- 7. Wire formats -------------------------------------------------------------------------------------------------
+class Pages:
+    """A listener for each address that a session has asked for."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[tuple[str, int], PageServer] = {}
+        self._lock = threading.Lock()
+
+    def _listen(self, address: Address, requests: Requests) -> PageServer:
+        """Where any port will do, the last one is tried first, so that links outlive a server."""
+        if address.port:
+            return PageServer(address.host, address.port, requests)
+        try:
+            listener = PageServer(address.host, int(core.read_state(PORT_FILE)["port"]), requests)
+        except (OSError, LookupError, TypeError, ValueError, OverflowError):
+            listener = PageServer(address.host, 0, requests)
+        core.write_state(PORT_FILE, {"port": listener.server_address[1]})
+        return listener
+
+    def open(self, address: Address, requests: Requests) -> str:
+        """Where links should point."""
+        with self._lock:
+            if not (listener := self._listeners.get(address[:2])):
+                try:
+                    listener = self._listeners[address[:2]] = self._listen(address, requests)
+                except (OSError, TypeError) as error:
+                    raise Problem(
+                        f"the page cannot listen on {address.host}, port {address.port} ({error}): "
+                        "check CALLBACK_SERVER_HOST and CALLBACK_SERVER_PORT"
+                    ) from None
+                listener.is_exposed = address.is_exposed
+                start_thread(listener.serve_forever, core.DAY)  # it ends with the process, so need not wake to check
+            listener.is_exposed = listener.is_exposed or address.is_exposed  # a tunnel reaches all that is on its port
+        return address.page(listener.server_address[1])
+
+    def urls(self) -> list[str]:
+        with self._lock:
+            return [Address(host, 0, "").page(each.server_address[1]) for (host, _), each in self._listeners.items()]
+
+
+# --- 8. Wire formats --------------------------------------------------------------------------------------------------
 
 MAX_FRAME_BYTES = 2_000_000  # Feishu's own messages end at 150 KB
 MAX_PARTS = 1000
@@ -1155,10 +1877,15 @@ FIXED_WIDTHS = {1: 8, 5: 4}  # by wire type
 def websocket_frame(opcode: int, payload: bytes, key: bytes) -> bytes:
     """One whole message from a client, masked with a four-byte key."""
     size = len(payload)
-    code, width = (size, 0) if size < 126 else (126, 2) if size < 1 << 16 else (127, 8)
-    masked = int.from_bytes(payload, "big") ^ int.from_bytes((key * (size // 4 + 1))[:size], "big")
-    length = size.to_bytes(width, "big") if width else b""
-    return bytes([0x80 | opcode, 0x80 | code]) + length + key + masked.to_bytes(size, "big")
+    if size < 126:
+        length = bytes([0x80 | size])
+    elif size < 1 << 16:
+        length = bytes([0x80 | 126]) + size.to_bytes(2, "big")
+    else:
+        length = bytes([0x80 | 127]) + size.to_bytes(8, "big")
+    repeated_key = (key * (size // 4 + 1))[:size]
+    masked = int.from_bytes(payload, "big") ^ int.from_bytes(repeated_key, "big")
+    return bytes([0x80 | opcode]) + length + key + masked.to_bytes(size, "big")
 
 
 def websocket_accept(key: str) -> str:
@@ -1225,10 +1952,16 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
 
 
 def encode_fields(fields: Fields) -> bytes:
-    def encoded(tag: int, value: int | bytes) -> bytes:
-        return varint(value) if isinstance(value, int) else value if tag & 7 != 2 else varint(len(value)) + value
-
-    return b"".join(varint(tag) + encoded(tag, value) for tag, value in fields)
+    parts = []
+    for tag, value in fields:
+        parts.append(varint(tag))
+        if isinstance(value, int):
+            parts.append(varint(value))
+        elif tag & 7 == 2:
+            parts += [varint(len(value)), value]
+        else:
+            parts.append(value)
+    return b"".join(parts)
 
 
 def decode_fields(data: bytes) -> Fields:
@@ -1240,7 +1973,9 @@ def decode_fields(data: bytes) -> Fields:
             value, position = read_varint(data, position)
             fields.append((tag, value))
             continue
-        size, position = read_varint(data, position) if tag & 7 == 2 else (FIXED_WIDTHS.get(tag & 7, -1), position)
+        size = FIXED_WIDTHS.get(tag & 7, -1)
+        if tag & 7 == 2:
+            size, position = read_varint(data, position)
         if not 0 <= size <= len(data) - position:
             raise Problem("a frame holds a broken field")
         fields.append((tag, data[position : position + size]))
@@ -1307,12 +2042,12 @@ class PayloadJoiner:
         return b"".join(parts[each] for each in range(count))
 
 
-# --- 8. Long connection ----------------------------------------------------------------------------------------------
+# --- 9. Long connection -----------------------------------------------------------------------------------------------
 
 DEFAULT_PING_SECONDS = 120
 LONGEST_PAUSE = 120  # between attempts to connect
 STEADY_SECONDS = 10  # a connection that lasted this long resets the back-off
-CLOCK_CHECK_SECONDS = 5
+CLOCK_CHECK_SECONDS = 15
 LET_THROUGH = "a proxy or firewall must let WebSocket connections to Feishu through"
 
 
@@ -1324,29 +2059,28 @@ class Endpoint(NamedTuple):
 
 
 def discover(app: Destination) -> Endpoint:
-    from email.utils import mktime_tz, parsedate_tz
-
     credentials = {"AppID": app.app_id, "AppSecret": app.secret}
-    response = core.fetch(f"{app.url}/callback/ws/endpoint", credentials, core.REQUEST_SECONDS, {"locale": "zh"})
-    if (result := core.judge(response, app.url)).outcome != "sent":
+    url = f"{app.url}/callback/ws/endpoint"
+    response = core.fetch(url, credentials, core.REQUEST_SECONDS, app.network, {"locale": "zh"})
+    if (result := core.classify_response(response, app.url)).outcome is not Outcome.SENT:
         raise Problem(result.detail)
     data = mapping(response.body.get("data"))
     url = string(data.get("URL"))
-    if not re.fullmatch(r"wss://[!-~]+" if app.url.startswith("https") else r"wss?://[!-~]+", url):
+    if not re.fullmatch(r"wss?://[!-~]+", url) or (app.url.startswith("https") and not url.startswith("wss")):
         raise Problem("Feishu named no secure address for the long connection")
-    service = re.search(r"[?&]service_id=([0-9]{1,10})", url)
-    date = parsedate_tz(response.headers.get("date", ""))
-    offset = mktime_tz(date) - time.time() if date else 0
-    return Endpoint("http" + url[2:], int(service[1]) if service else 0, mapping(data.get("ClientConfig")), offset)
+    service, clock_offset = 0, 0.0
+    if found := re.search(r"[?&]service_id=([0-9]{1,10})", url):
+        service = int(found[1])
+    if date := parsedate_tz(response.headers.get("date", "")):
+        clock_offset = mktime_tz(date) - time.time()
+    return Endpoint("http" + url[2:], service, mapping(data.get("ClientConfig")), clock_offset)
 
 
-def open_websocket(url: str) -> socket.socket:
-    from http.client import parse_headers
-
+def open_websocket(url: str, network: core.NetworkSettings) -> socket.socket:
     key = base64.b64encode(os.urandom(16)).decode()
     upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": key}
     with contextlib.ExitStack() as on_failure:
-        connection: socket.socket = core.send_request("GET", url, None, upgrade, core.REQUEST_SECONDS).sock
+        connection: socket.socket = core.send_request("GET", url, None, upgrade, core.REQUEST_SECONDS, network).sock
         on_failure.enter_context(connection)
         with connection.makefile("rb", buffering=0) as stream:  # a buffer would swallow the first frames
             status = stream.readline(1000).partition(b" ")[2][:3].decode("ascii", "replace")
@@ -1360,73 +2094,63 @@ def open_websocket(url: str) -> socket.socket:
     return connection
 
 
-class Network:
-    """Sessions may disagree about proxies and certificates. What works is kept, and the other is tried if it fails."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._other: dict[str, str] | None = None
-
-    def offer(self, variables: dict[str, str]) -> None:
-        with self._lock:
-            self._other = self._other if variables == network_variables() else variables
-
-    def switch(self) -> None:
-        with self._lock:
-            if (chosen := self._other) is not None:
-                self._other = network_variables()
-                for name in self._other.keys() - chosen.keys():
-                    del os.environ[name]
-                os.environ.update(chosen)
-
-
-NETWORK = Network()
-
-
 class Link:
     """Keeps an app connected. One thread does all its reading and writing, as a TLS socket demands."""
 
     def __init__(self, app: Destination, handle: Callable[[Json], Json | None], on_connect: Callable[[], None]) -> None:
-        self.app = app
         self.connected = False
         self.problem = ""  # why the last attempt failed
+        self._ways = [app]  # sessions may reach it through different proxies; the first is tried next
         self._handle, self._on_connect = handle, on_connect
         self._clock_offset = 0.0
         self._ping_seconds: float = DEFAULT_PING_SECONDS
         self._needed, self._closed = threading.Event(), False
+        self._connection: socket.socket | None = None
+
+    @property
+    def app(self) -> Destination:
+        return self._ways[0]
 
     def start(self) -> None:
-        threading.Thread(target=self._keep_connected, daemon=True).start()
+        start_thread(self._keep_connected)
 
     def close(self) -> None:
         self._closed = True
-
-    def need(self, app: Destination, network: dict[str, str]) -> None:
-        """A card is going out: if we are between attempts, try now, and as its session would."""
-        NETWORK.offer(network)
-        if not self.connected and network != network_variables():
-            NETWORK.switch()
-        self.app, self.problem = app, ""
         self._needed.set()
+        if self._connection:
+            with contextlib.suppress(OSError):  # beneath TLS, which belongs to the link's own thread
+                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+
+    def wake(self, app: Destination) -> None:
+        """If we are between attempts, try now, and this way."""
+        others = [way for way in self._ways if way.network != app.network][:3]
+        if not self.connected or app.network == self.app.network:
+            self._ways = [app, *others]
+        else:
+            self._ways = [*others, app]
+        if not self.connected:
+            self.problem = ""
+            self._needed.set()
 
     def now(self) -> float:
         """By Feishu's clock, which is the one that stamps its messages."""
         return time.time() + self._clock_offset
 
     def _keep_connected(self) -> None:
-        pause, logged = 1.0, ""
+        pause, logged = core.FIRST_RETRY_SECONDS, ""
         while not self._closed:
             self._needed.clear()
             began = time.monotonic()
             try:
                 self._connect_and_listen()
+            except (Problem, OSError) as error:
+                self.problem = str(error)
             except Exception as error:
-                told = isinstance(error, (Problem, OSError))
-                self.problem = str(error) if told else type(error).__name__  # others might quote the URL
+                self.problem = type(error).__name__  # its message might quote the URL
             if not self.connected and not self._needed.is_set():
-                NETWORK.switch()
+                self._ways = [*self._ways[1:], self._ways[0]]
             if self.connected and time.monotonic() > began + STEADY_SECONDS:
-                pause, logged = 1, ""
+                pause, logged = core.FIRST_RETRY_SECONDS, ""
             self.connected = False
             if self.problem != logged and not self._closed:
                 core.log(f"long connection of {self.app.app_id}: {self.problem}; reconnecting")
@@ -1435,18 +2159,20 @@ class Link:
             pause = min(pause * 2, LONGEST_PAUSE)
 
     def _connect_and_listen(self) -> NoReturn:
-        endpoint = discover(self.app)
+        app = self.app
+        endpoint = discover(app)
         self._clock_offset = endpoint.clock_offset
         self._configure(endpoint.config)
-        with open_websocket(endpoint.url) as connection:
-            self.connected, self.problem = True, ""
+        with open_websocket(endpoint.url, app.network) as connection:
+            self._connection, self.connected, self.problem = connection, True, ""
             self._on_connect()
             joiner = PayloadJoiner()
             for opcode, payload in self._messages(connection, ping_frame(endpoint.service)):
-                if opcode in (PING, CLOSE):
-                    self._send(connection, PONG if opcode == PING else CLOSE, payload)
                 if opcode == CLOSE:
+                    self._send(connection, CLOSE, payload)
                     break
+                if opcode == PING:
+                    self._send(connection, PONG, payload)
                 if opcode == BINARY and (ack := self._take_frame(payload, joiner)):
                     self._send(connection, BINARY, ack)
         raise Problem("Feishu closed it")
@@ -1500,763 +2226,2586 @@ class Link:
         return ack_frame(frame, code, response, int((time.monotonic() - began) * 1000))
 
 
-# --- 9. Cards in the chat --------------------------------------------------------------------------------------------
+# --- 10. Messages -----------------------------------------------------------------------------------------------------
 
-CLICK_SECONDS = 1  # of the 3 that Feishu allows for the answer to a click
-APPROVALS = ("allow", "always")
-
-
-def chat_button(request: Request, action: str, *, submits: bool = False) -> Json:
-    value = {"id": request.token, "action": action}
-    plain = button(action, request.actions[action], {"type": "callback", "value": value})
-    # The name says it all again, since Feishu has been seen to drop a submit button's value.
-    return {**plain, "name": f"{action}_{request.token}", "form_action_type": "submit"} if submits else plain
-
-
-def label_text(text: object) -> Json:
-    return core.plain_text(visible(core.clip(core.mask(string(text)), 90)) or "-")
+FILES = core.HOME / "files"
+MAX_FILE_BYTES = 20 << 20
+FILE_SECONDS = 7 * core.DAY
+DOWNLOAD_SECONDS = 120
+MISSING_SCOPE = (99991672, 230027)
+PICTURE_TYPES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/webp": ".webp"}
+# How Feishu marks a link that it has found in typed text.
+FOUND_LINK = r"\[([^][\n]{1,2000})\]\((?:https?://|mailto:)?\1/?\)"
 
 
-def text_input(name: str, hint: str) -> Json:
-    return {"tag": "input", "name": name, "placeholder": core.plain_text(hint), "width": "fill"}
+class Attachment(NamedTuple):
+    kind: str  # "image" or "file", as the API calls them
+    key: str
+    name: str = ""
 
 
-def question_controls(number: int, question: Json, lang: str) -> list[Json]:
-    options = enumerate(mappings(question.get("options")))
-    choices = [{"text": label_text(option.get("label")), "value": str(index)} for index, option in options]
-    menu = {
-        "tag": "multi_select_static" if question.get("multiSelect") else "select_static",
-        "name": f"q{number}",
-        "placeholder": core.plain_text(say(lang, "choose")),
-        "options": choices,
-        "width": "fill",
-    }
-    heading = {"tag": "div", "text": label_text(question.get("question"))}
-    return [heading, *[menu] * bool(choices), text_input(f"text{number}", say(lang, "own_words"))]
+class Incoming(NamedTuple):
+    """A message from the chat."""
+
+    id: str
+    text: str
+    attachments: list[Attachment]
+    is_supported: bool  # False if some of it cannot be passed on
+    quoted: list[str]  # the message that it replies to, then the first of that chain
+    sent: float  # by Feishu's clock; 0 if it is not known
 
 
-def chat_controls(request: Request) -> tuple[Json, ...]:
-    """A control for each action on offer. The fields have the names of the page's, and are read by the same code."""
-    controls, questions = [], core.questions_of(request.event)
-    approvals = [action for action in APPROVALS if action in request.actions]
-    if approvals and questions:
-        fields = [field for n, each in enumerate(questions) for field in question_controls(n, each, request.lang)]
-        submit = chat_button(request, "allow", submits=True)
-        controls.append({"tag": "form", "name": "answers", "elements": [*fields, submit]})
-    elif approvals:
-        controls.append(button_row([chat_button(request, action) for action in approvals]))
-    if "deny" in request.actions:
-        reason = text_input("reason", reason_label(request.event, request.lang))
-        submit = chat_button(request, "deny", submits=True)
-        controls.append({"tag": "form", "name": "refusal", "elements": [reason, submit]})
-        controls.append(chat_button(request, "interrupt"))  # outside the form: Claude Code drops its reason
-    return tuple(controls)
+def attachment_in(node: Json) -> Attachment | None:
+    if key := string(node.get("file_key")):  # before the picture, which for a video is only its cover
+        return Attachment("file", key, string(node.get("file_name")))
+    if key := string(node.get("image_key")):
+        return Attachment("image", key)
+    return None
 
 
-def clicked(action: Json) -> tuple[str, str, Form]:
-    """The token, the action and the form's fields of a click."""
-    value, form = mapping(action.get("value")), {}
-    name, _, token = string(action.get("name")).partition("_")
-    for field, given in mapping(action.get("form_value")).items():
-        if field.startswith("q") and isinstance(given, str):  # a multiple choice may come as JSON in a string
-            given = re.findall("[0-9]+", given)
-        if given:
-            form[field] = [str(each) for each in (given if isinstance(given, list) else [given])]
-    return string(value.get("id")) or token, string(value.get("action")) or name, form
-
-
-def toast(kind: str, text: str) -> Json:
-    return {"toast": {"type": kind, "content": text}}
-
-
-class ChatCard:
-    """A request's card, from its sending until it shows the outcome."""
-
-    def __init__(self, request: Request, notice: Notice, app: Destination) -> None:
-        self._request, self.app, self.message_id = request, app, ""
-        self._parcel: core.Parcel | None = None
-        self._grants = say(request.lang, "grants", request.actions.get("always"))
-        self._questions = core.questions_of(request.event)
-        is_test = "tool_name" not in request.event
-        self._approved = "was_confirmed" if is_test else "was_answered" if self._questions else "was_approved"
-        self._typed: list[str] = []
-        self._quiet = Deadline(0)  # Feishu undoes an update that overlaps with the answer to a click
-        self.notice = self._with_controls(notice._replace(cut_note="", key=core.digest(request.token)))
-
-    @property
-    def waits(self) -> bool:
-        return not self._request.ending
-
-    def _with_controls(self, notice: Notice) -> Notice:
-        """Nothing can be approved here that the card does not show."""
-        request = self._request
-        whole = notice._replace(controls=chat_controls(request))
-        hides_code = any(block.hides_code for block in notice.blocks)
-        if not hides_code and core.shows_whole(whole):
-            return whole
-        request.actions = {action: label for action, label in request.actions.items() if action not in APPROVALS}
-        why = Block("plain", say(request.lang, "deny_only_masked" if hides_code else "deny_only_cut"))
-        return notice._replace(blocks=[*self._without_grants(notice.blocks), why], controls=chat_controls(request))
-
-    def _without_grants(self, blocks: list[Block]) -> list[Block]:
-        return [block for block in blocks if not (block.kind == "plain" and block.text.startswith(self._grants))]
-
-    def _closed(self, ending: str) -> Notice:
-        request, notice = self._request, self.notice
-        if ending == "answered":
-            outcome, colour = (self._approved, "green") if request.action in APPROVALS else ("was_denied", "red")
-            lines = [say(request.lang, "you_chose", request.actions[request.action]), *self._typed]
-        else:
-            outcome, colour = {"terminal": "was_terminal", "expired": "was_expired"}.get(ending, "was_over"), "grey"
-            lines = [say(request.lang, "setup_over" if self._approved == "was_confirmed" else ending)]
-        granted = ending == "answered" and request.action == "always"
-        blocks = [Block("plain", "\n".join(lines))]
-        blocks += notice.blocks if granted else self._without_grants(notice.blocks)
-        headline = f"{say(request.lang, outcome)} · {notice.headline}"
-        return notice._replace(headline=headline, colour=colour, blocks=blocks, controls=(), awaited=True)
-
-    def _send(self) -> None:
-        """Also tells the hook, but only once the card's last state is safe in the outbox."""
-        result = core.Delivery("broken", "an error of ours")
-        try:
-            result = core.deliver(self.notice, self.app, wanted=lambda: not self._request.ending)
-            if result.may_have_arrived and self._request.ending:  # the same key finds out which message it is
-                result = core.deliver(self._closed(self._request.ending), self.app)
-            elif result.outcome == "sent" and result.card:
-                self.notice = result.card
-            if result.card and result.message_id:
-                self.message_id, self._parcel = result.message_id, core.Parcel.new()
-                self._parcel.write(self._closed("stopped"), self.app._replace(replaces=self.message_id), time.time())
-        finally:
-            plain = result.outcome == "sent" and not result.card
-            self._request.tell_hook({"delivery": "plain" if plain else result.outcome, "detail": result.detail})
-
-    def send_and_close(self) -> None:
-        self._send()
-        self._request.ended.wait()
-        while self._quiet.left():
-            time.sleep(self._quiet.left())
-        if self._parcel:  # also after a click, whose answer carried the new card: nothing says that it arrived
-            route = self.app._replace(replaces=self.message_id)
-            result = self._parcel.deliver(self._closed(self._request.ending), route, time.time())
-            if result.outcome != "sent":
-                core.log(f"a card may still show its buttons: {result.detail}")
-                return
-        self._request.card = None
-
-    def click(self, action: str, form: Form) -> Json:
-        request = self._request
-        if action not in request.actions:
-            return toast("error", say(request.lang, "not_offered"))
-        self._quiet = Deadline(time.time() + CLICK_SECONDS + 0.5)
-        if not request.action:
-            answers = chosen_answers(self._questions, form).values() if action == "allow" else []
-            typed = [*answers, typed_text(form, "reason") if action == "deny" else ""]
-            self._typed = [visible(core.clip(core.mask(text), 300)) for text in typed if text]
-        result = request.answer(action, form, 0 if request.action else CLICK_SECONDS)
-        if result == "incomplete":
-            return toast("warning", say(request.lang, "unanswered"))
-        said = toast("success", f"✓ {request.actions[action]}")
-        said = said if result == "taken" else toast("warning", request.describe_ending())
-        card = core.render(self._closed(request.ending)).get("card") if request.ending else None
-        return {**said, "card": {"type": "raw", "data": card}} if card else said
-
-
-# --- 10. Replies -----------------------------------------------------------------------------------------------------
-
-MAX_QUEUED_REPLIES = 20
-MAX_SESSIONS = 200
-REPORT_SECONDS = 3  # for a finished run's own hook to take up its report
-GATEWAY_VARIABLES = r"ANTHROPIC_\w*BASE_URL|CLAUDE_CODE_USE_(?:BEDROCK|VERTEX|FOUNDRY)"
-
-
-def post_text(node: Json) -> str | None:
-    """A piece of a formatted message as Markdown, or None if it is not text."""
+def node_text(node: Json) -> str | None:
+    """A piece of a formatted message as Markdown, or None if it is neither text nor a file."""
     tag, text, link = node.get("tag"), string(node.get("text")), string(node.get("href"))
     if tag == "code_block":
-        fence = core.fence_for(text)
-        return f"{fence}{string(node.get('language')).lower()}\n{text.rstrip(chr(10))}\n{fence}"
+        fence, code = core.fence_for(text), text.rstrip("\n")
+        return f"{fence}{string(node.get('language')).lower()}\n{code}\n{fence}"
     if tag == "a":
-        return link if text in ("", link) else f"[{text}]({link})"
-    others = {"at": string(node.get("user_id")), "hr": "---", "emotion": f":{node.get('emoji_type')}:"}
-    return text if "text" in node else others.get(string(tag))
+        text = f"[{text or link}]({link})"
+    elif "text" not in node:
+        others = {"at": string(node.get("user_id")), "hr": "---", "emotion": f":{node.get('emoji_type')}:"}
+        return "" if attachment_in(node) else others.get(string(tag))
+    if isinstance(style := node.get("style"), list) and "lineThrough" in style and text.strip():
+        return text.replace(text.strip(), f"~~{text.strip()}~~")
+    return text
 
 
-def message_text(message: Json) -> str:
-    """What the user wrote, or "" if some of it cannot be passed on."""
-    content = core.parse_object(core.encode_text(string(message.get("content"))))
-    text = string(content.get("text")) if message.get("message_type") == "text" else ""
-    if message.get("message_type") == "post" and isinstance(content.get("content"), list):
-        lines = [[post_text(node) for node in mappings(line)] for line in content["content"]]
-        if not any(None in line for line in lines):
-            text = "\n".join([string(content.get("title")), *("".join(filter(None, line)) for line in lines)])
+def post_lines(lines: object) -> list[list[Json]]:
+    if not isinstance(lines, list):
+        return []
+    return [mappings(line) for line in lines]
+
+
+def read_post(post: Json) -> tuple[str, list[Attachment], bool]:
+    """A formatted message's text and files, and whether that is all of it."""
+    if "content" not in post and "files" not in post:  # it is wrapped in a locale
+        post = next(iter(mappings(list(post.values()))), {})
+    lines = post_lines(post.get("content"))
+    if mappings(post.get("content")):  # one line, not a list of lines
+        lines = [mappings(post["content"])]
+    markdown = post_lines(post.get("content_v2"))
+    texts = [[node_text(node) for node in line] for line in (markdown if any(markdown) else lines)]
+    files = mappings(post.get("files"))
+    nodes = [*(node for line in [*lines, *markdown] for node in line), *files]
+    attachments = list({each.key: each for each in map(attachment_in, nodes) if each}.values())
+    is_whole = not any(None in line for line in texts) and all(
+        attachment_in(f) and not f.get("is_folder") for f in files
+    )
+    text = "\n".join([string(post.get("title")), *("".join(filter(None, line)) for line in texts)])
+    return text, attachments, is_whole
+
+
+def read_message(message: Json) -> Incoming:
+    content, kind = core.parse_object(core.encode_text(string(message.get("content")))), message.get("message_type")
+    text, is_whole = "", True
+    attachments: list[Attachment] = []
+    if kind == "post":
+        text, attachments, is_whole = read_post(content)
+    elif kind == "text":
+        text = string(content.get("text"))
+    elif kind == "audio":
+        text = string(content.get("speech_to_text"))
+    elif kind in ("image", "file", "media") and (attachment := attachment_in(content)):
+        attachments = [attachment]
     names = {
         string(mention.get("key")): "" if mention.get("mentioned_type") == "bot" else f"@{mention.get('name')}"
         for mention in mappings(message.get("mentions"))
     }
-    return re.sub(r"@_user_[0-9]+", lambda found: names.get(found[0], found[0]), text).strip()
+    text = re.sub(r"@_user_[0-9]+", lambda found: names.get(found[0], found[0]), text)
+    text = re.sub(FOUND_LINK, r"\1", text).strip()
+    quoted = list(filter(None, [string(message.get("parent_id")), string(message.get("root_id"))]))
+    milliseconds = str(message.get("create_time"))[:15]
+    sent = int(milliseconds) / 1000 if milliseconds.isdecimal() else 0
+    is_supported = is_whole and bool(text or attachments)
+    return Incoming(string(message.get("message_id")), text, attachments, is_supported, quoted, sent)
+
+
+class MissingScope(Problem):
+    """The app may not read messages."""
+
+
+def failure_of(result: Delivery, lang: str) -> Problem:
+    if result.code in MISSING_SCOPE:
+        return MissingScope(say(lang, "needs_scope"))
+    return Problem(result.detail)
+
+
+def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:
+    """A short word of ours in answer to the owner, which no mute holds back."""
+    return Notice(lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, session=session, awaited=True)
+
+
+def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> Path:
+    """Under a name of ours: of the sender's, only a plain suffix is kept."""
+    suffix = PICTURE_TYPES.get(response.headers.get_content_type(), ".png")
+    if attachment.kind == "file":
+        suffix = "".join(re.findall(r"\.[A-Za-z0-9]{1,10}\Z", attachment.name))
+    path, patience = FILES / f"{secrets.token_hex(8)}{suffix}", Deadline(time.time() + DOWNLOAD_SECONDS)
+    with contextlib.ExitStack() as on_failure, core.open_private(path, "xb") as file:
+        on_failure.callback(core.remove, path)
+        while data := response.read1(1 << 18):
+            if file.tell() + len(data) + (response.length or 0) > MAX_FILE_BYTES:
+                raise Problem(say(lang, "file_too_large", MAX_FILE_BYTES >> 20))
+            if not patience.left():
+                raise OSError("it took too long")
+            file.write(data)
+        if response.length:
+            raise OSError("it was cut short")
+        file.flush()
+        on_failure.pop_all()
+    return path
+
+
+def download(app: Destination, message_id: str, attachment: Attachment, lang: str) -> Path:
+    """Raises Problem."""
+    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/resources/{quote(attachment.key, '')}"
+    saved = []
+
+    def exchange(headers: dict[str, str]) -> core.Response:
+        connection = core.send_request(
+            "GET", f"{url}?type={attachment.kind}", None, headers, core.REQUEST_SECONDS, app.network
+        )
+        with contextlib.closing(connection), connection.getresponse() as response:
+            if response.status != 200:
+                return core.Response(response.status, core.parse_object(response.read(core.MAX_RESPONSE_BYTES)))
+            saved.append(save_download(response, attachment, lang))
+            return core.Response(200, {"code": 0})
+
+    try:
+        result = core.call_app(app, exchange)[0]
+    except (OSError, HTTPException) as error:
+        raise Problem(say(lang, "no_download", error)) from None
+    if not saved:
+        raise Problem(say(lang, "no_download", failure_of(result, lang)))
+    return saved[0]
+
+
+def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator[tuple[str, Json]]:
+    """What users have sent since then, oldest first: each sender, and the message as an event would hold it."""
+    query = {"container_id_type": "chat", "container_id": chat_id, "start_time": int(since)}
+    query.update(sort_type="ByCreateTimeAsc", page_size=50)
+
+    def exchange(headers: dict[str, str]) -> core.Response:
+        url = f"{app.url}/open-apis/im/v1/messages?{urlencode(query)}"
+        return core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
+
+    for _ in range(20):
+        result, data = core.call_app(app, exchange)
+        if result.outcome is not Outcome.SENT:
+            raise failure_of(result, lang)
+        for item in mappings(data.get("items")):
+            sender, content = mapping(item.get("sender")), mapping(item.get("body")).get("content")
+            if sender.get("sender_type") == "user" and not item.get("deleted"):
+                yield string(sender.get("id")), {**item, "message_type": item.get("msg_type"), "content": content}
+        if not data.get("has_more"):
+            return
+        query["page_token"] = string(data.get("page_token"))
+
+
+class Owner(NamedTuple):
+    """Someone whom an app obeys, and the settings that said so."""
+
+    app: Destination
+    settings: Settings
+
+    def has(self, app: Destination | None) -> bool:
+        return app is not None and core.fingerprint(app) == core.fingerprint(self.app)
+
+    def is_still_named(self) -> bool:
+        """False once the user has taken the app or its owner out of their .env, whatever a session remembers."""
+        return any(map(self.has, self.settings.reread().destinations))
 
 
 class Reply:
     """A message from the owner, who is told what became of it even if this server dies first."""
 
-    def __init__(self, message: Json, app: Destination, lang: str) -> None:
-        self.text, self.lang, self.owner = message_text(message), lang, app.owner
-        self.quoted = list(filter(None, [string(message.get("parent_id")), string(message.get("root_id"))]))
-        self._route = app._replace(reply_to=message["message_id"])
-        self._parcel = core.Parcel.new()
-        self.if_we_die(say(lang, "not_run", say(lang, "interrupted")))
+    def __init__(self, message: Incoming, owner: Owner, outbox: Outbox) -> None:
+        self.message, self.owner, self.lang = message, owner, owner.settings.lang
+        self.text = message.text
+        self.received = time.time()
+        self.session = ""  # that our words on it are about, so that they can be replied to
+        self.is_withdrawn = False  # by a recall or by /stop
+        self.has_receipt = False
+        self._outbox, self._route = outbox, owner.app._replace(reply_to=message.id)
+        self._file: core.OutboxFile | None = None
+        self._last_words = ""
+        self._paths: list[Path] = []
 
-    def _notice(self, line: str, *blocks: Block) -> Notice:
-        key = core.digest(self._route.reply_to, line)
-        return Notice(self.lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, awaited=True, key=key)
+    def _notice(self, line: str, blocks: Iterable[Block] = ()) -> Notice:
+        notice = text_notice(self.lang, line, *blocks, session=self.session)
+        return notice._replace(key=core.digest(self.message.id, line))
 
     def if_we_die(self, line: str) -> None:
-        self._parcel.write(self._notice(line), self._route, time.time())
+        self._file, self._last_words = self._file or core.new_outbox_file(), line
+        OutboxEntry(self._notice(line), self._route, self._file).store()
 
-    def confirm(self, line: str) -> None:
-        core.deliver(self._notice(line), self._route, 60)
+    def say_last_words(self) -> None:
+        """For a server that is being stopped."""
+        self.is_withdrawn = True
+        if self._file:
+            self.conclude(self._last_words)
 
-    def conclude(self, line: str = "", *blocks: Block) -> None:
-        """With a last word, unless a card has said it."""
-        if line:
-            core.log(f"a reply from Feishu: {line}")
-            self._parcel.deliver(self._notice(line, *blocks), self._route, time.time())
+    def tell(self, line: str) -> None:
+        self.has_receipt = True
+        self._outbox.add(OutboxEntry(self._notice(line), self._route))
+
+    def conclude_with(self, notice: Notice) -> None:
+        notice = notice._replace(awaited=True, session=self.session)
+        self.conclude_quietly()
+        entry = OutboxEntry(notice, self._route)
+        if not notice.controls:  # whose keys would mean nothing to the next server
+            entry.file = core.new_outbox_file()
+            entry.store()
+        self._outbox.add(entry)
+
+    def conclude(self, line: str, *blocks: Block) -> None:
+        self.conclude_with(self._notice(line, blocks))
+
+    def refuse(self, why: object) -> None:
+        core.log(f"a message from Feishu was not run: {why}")
+        self.conclude(say(self.lang, "not_run", why))
+
+    def conclude_quietly(self) -> None:
+        """A card will say it."""
+        if self._file:
+            self._file.discard()
+        self._file = None
+
+    def prompt(self) -> str:
+        """The owner's words, and where their files are. Raises Problem unless all of them could be fetched."""
+        try:
+            for attachment in self.message.attachments[len(self._paths) :]:
+                self._paths.append(download(self.owner.app, self.message.id, attachment, self.lang))
+        except Problem:
+            for path in self._paths:
+                core.remove(path)
+            raise
+        return "\n\n".join(filter(None, [self.text, "\n".join(f"Attached: {path}" for path in self._paths)]))
+
+
+# --- 11. Launches -----------------------------------------------------------------------------------------------------
+
+# What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
+RUN_VARIABLES = r"""(?x) CLAUDECODE | AI_AGENT | TMUX\w*
+    | CLAUDE_(?:PID|PROJECT_DIR|ENV_FILE|EFFORT|JOB_DIR|BG_\w+|PLUGIN_\w+|NOTIFY_ARGUMENTS|NOTIFY_REPLY_SESSION)
+    | CLAUDE_CODE_(?:ENTRYPOINT|SSE_PORT|SESSION_\w+|LAUNCHED_BY_\w+|(?:CHILD|MESSAGING|STARTER|PERSONS)_\w+)"""
+# The options that narrow what a session may do or choose its model, each with the most values that it takes.
+CARRIED_OPTIONS = {
+    **dict.fromkeys(["--disallowedTools", "--disallowed-tools", "--tools"], sys.maxsize),
+    **dict.fromkeys(["--settings", "--setting-sources", "--agent", "--agents", "--plugin-dir", "--plugin-url"], 1),
+    **dict.fromkeys(["--model", "--max-turns", "--max-budget-usd", "--permission-prompts"], 1),
+    **dict.fromkeys(["--restricted", "--safe-mode", "--strict-mcp-config", "--disable-slash-commands"], 0),
+    "--no-chrome": 0,
+}
+GATEWAY_VARIABLES = r"ANTHROPIC_\w*BASE_URL|CLAUDE_CODE_USE_(?:BEDROCK|VERTEX|FOUNDRY)"
+MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
+
+
+def carried_options(words: list[str]) -> list[str]:
+    if "--" in words:
+        words = words[: words.index("--")]
+    kept = []
+    wanted = 0  # values that the last option may still take
+    for word in words:
+        name, equals, _ = word.partition("=")
+        if wanted == 1 or (wanted and not word.startswith("-")):
+            kept.append(word)
+            wanted -= 1
+        elif name in CARRIED_OPTIONS:
+            kept.append(word)
+            wanted = 0 if equals else CARRIED_OPTIONS[name]
         else:
-            self._parcel.discard()
+            wanted = 0
+    return kept
 
 
-def changed_gateway(session: Session) -> str:
+def launch_options(event: HookEvent) -> list[str] | None:
+    """None where a session's limits cannot be known."""
+    words = event.arguments.split(core.NEXT_ARGUMENT)
+    is_sdk_host = event.session_kind is SessionKind.HOST and event.variable("CLAUDE_CODE_ENTRYPOINT").startswith("sdk")
+    # A background session's options are not on its command line, and a host's limits are in its own callbacks.
+    if event.session_kind is SessionKind.BACKGROUND or "--bg-spare" in words or is_sdk_host:
+        return None
+    if not event.client.pid:
+        return []
+    if event.arguments in ("", core.LOST_ARGUMENT):
+        return None
+    options = carried_options(words)
+    has_lost_quoting = words[0] == core.LOST_ARGUMENT  # which only a model's name is sure to survive
+    if has_lost_quoting and any(word.startswith("--") and not word.startswith("--model") for word in options):
+        return None
+    if core.LOST_ARGUMENT in options:
+        return None
+    return options
+
+
+class Launch(NamedTuple):
+    """How a session runs. Its environment holds keys, so this is never written to disk."""
+
+    folder: str
+    transcript: str
+    environment: dict[str, str]
+    command: str
+    options: list[str] | None
+    mode: str  # "" if no event has named it
+    umask: int
+    as_of: float
+    pid: int  # of its Claude Code, or 0
+    mode_is_live: bool = False  # False if a Shift+Tab since then would have left no trace
+
+    @classmethod
+    def of(cls, event: HookEvent, umask: int) -> Launch:
+        variables, is_ours = event.settings.environment, re.compile(RUN_VARIABLES).fullmatch
+        return cls(
+            folder=str(event.folder),
+            transcript=str(event.transcript),
+            environment={name: value for name, value in variables.items() if not is_ours(name)},
+            command=event.settings["CLAUDE_COMMAND"],
+            options=launch_options(event),
+            mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
+            umask=umask,
+            as_of=event.fired,
+            pid=event.client.pid,
+            mode_is_live=not event.is_attended,
+        )
+
+
+def recorded_mode(transcript: Path, after: float = 0) -> str:
+    """The permission mode that the transcript last names, or "" if that was not `after` a given time."""
+    for line in core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation):
+        if b'"permissionMode"' not in line:
+            continue
+        entry = core.parse_object(line)
+        mode = string(entry.get("permissionMode"))
+        if mode and not after:
+            return mode
+        if mode and (written := core.stamp(entry)):
+            return mode if written > after else ""
+    return ""
+
+
+def mode_for_run(launch: Launch, *, forks: bool) -> str:
+    """Never wider than the session's own may be by now."""
+    transcript = Path(launch.transcript)
+    modes = [launch.mode or recorded_mode(transcript) or "default", recorded_mode(transcript, launch.as_of)]
+    if forks or not launch.mode_is_live:
+        modes.append("default")
+    return min((mode for mode in modes if mode in MODES), key=MODES.index, default="default")
+
+
+def changed_gateway(launch: Launch) -> str:
     """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
-    folder, options = Path(session.folder), session.options or []
-    files = [core.CLAUDE_SETTINGS, folder / ".claude" / "settings.json", folder / ".claude" / "settings.local.json"]
-    layers = list(map(core.read_state, files))
+    folder, options = Path(launch.folder), launch.options or []
+    layers = [core.read_state(path) for path in core.claude_settings_files(folder) if path.is_file()]
     for option, value in zip(options, [*options[1:], ""]):
         if option.partition("=")[0] == "--settings":
             given = option.partition("=")[2] or value
             layers.append(core.parse_object(core.encode_text(given)) or core.read_state(folder / given))
     forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
-    changed = (name for name, value in forced.items() if value != session.environment.get(name, ""))
+    changed = (name for name, value in forced.items() if value != launch.environment.get(name, ""))
     return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")
 
 
-def claude_program(session: Session) -> list[str]:
-    """CLAUDE_COMMAND as the session would find it, or []. It is a program's path, or a program with arguments."""
-    import shlex
+def find_program(name: str, environment: Mapping[str, str]) -> str:
+    """As a session would find it, but never in a folder that its PATH names relatively."""
     import shutil
 
-    for split in (lambda command: [command], shlex.split):
-        with contextlib.suppress(ValueError):
-            name, *arguments = split(session.command)
-            if found := shutil.which(os.path.expanduser(name), path=session.environment.get("PATH", os.defpath)):
-                return [os.path.abspath(found), *arguments]
+    folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(os.pathsep))
+    return shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders)) or ""
+
+
+def claude_program(command: str, environment: Mapping[str, str]) -> list[str]:
+    """CLAUDE_COMMAND is a program's path, or a program with arguments. [] if there is no such program."""
+    import shlex
+
+    if program := find_program(command, environment):
+        return [program]
+    with contextlib.suppress(ValueError):
+        name, *arguments = shlex.split(command)
+        if program := find_program(name, environment):
+            return [program, *arguments]
     return []
 
 
-def obstacle(session: Session, lang: str) -> str:
-    """Why a reply must not run in this session, or ""."""
-    if not os.path.isdir(session.folder):
+def obstacle(launch: Launch, lang: str) -> str:
+    """Why no run of ours may go on from a launch, or ""."""
+    if not os.path.isdir(launch.folder):
         return say(lang, "no_folder")
-    if session.sandbox != sandbox_id():
-        why = say(lang, "other_sandbox")
-    elif session.options is None:
-        why = say(lang, "no_options")
-    elif variable := changed_gateway(session):
-        why = say(lang, "other_gateway", variable)
-    elif not claude_program(session):
-        why = say(lang, "no_command", core.mask(session.command))
-    else:
-        return ""
-    return say(lang, "at_the_desk", why, core.resume_command(session.id, session.folder))
+    if launch.options is None:
+        return say(lang, "no_options")
+    if variable := changed_gateway(launch):
+        return say(lang, "other_gateway", variable)
+    if not claude_program(launch.command, launch.environment):
+        return say(lang, "no_command", core.mask(launch.command))
+    return ""
 
 
-def run_claude(session: Session, run_id: str, prompt: str) -> tuple[int, str]:
-    """The exit code and the end of the output. A `run_id` other than the session's makes a fork."""
-    import subprocess
-    import tempfile
+# --- 12. Channels -----------------------------------------------------------------------------------------------------
 
-    fork = ["--fork-session", "--session-id", run_id] if run_id != session.id else []
-    limits = ["--permission-mode", session.mode, *(session.options or [])]
-    with tempfile.TemporaryFile() as output:  # not a pipe, so that the run can outlive us
-        done = subprocess.run(
-            [*claude_program(session), "-p", "--resume", session.id, *fork, *limits],
-            input=core.encode_text(prompt),
-            stdout=output,
-            stderr=output,
-            cwd=session.folder,
-            env={**session.environment, "PWD": session.folder, core.REPLY_VARIABLE: run_id},
-            umask=session.umask,
-            start_new_session=True,
-            check=False,
-        )
-        output.seek(max(0, output.seek(0, os.SEEK_END) - 3 * core.MAX_BODY_BYTES))
-        return done.returncode, output.read().decode("utf-8", "replace").strip()
+ORDER_SECONDS = 30  # for Claude Code to answer an order that needs no model
+RUN_IDLE_SECONDS = 600
 
 
-class Conversation:
-    """A session and the replies that wait for it. After a fork, it is the fork that they continue."""
+class Channel:
+    """Takes orders for one conversation. Each order's answer is {"result": ...} or {"error": ...}."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.waiting: deque[Reply] = deque()  # the first is being run
+    def __init__(self) -> None:
+        self.is_open = True
+        self.is_in_turn = False
+        self._answers: dict[str, queue.SimpleQueue[Json]] = {}
 
-    def run_first(self) -> Callable[[], None]:
-        """Returns what is left to do, which need not hold up the next reply."""
-        import uuid
+    def _write_order(self, order_id: str, order: Json) -> None:
+        raise NotImplementedError
 
-        reply, patience = self.waiting[0], Deadline(time.time() + core.DAY)
-        while is_busy(self.session) and patience.left():
-            time.sleep(2 * core.POLL_SECONDS)
-        session = self.session._replace(mode=current_mode(self.session))
-        if why := obstacle(session, reply.lang) if patience.left() else say(reply.lang, "still_busy"):
-            return functools.partial(reply.conclude, say(reply.lang, "not_run", why))
-        run_id = str(uuid.uuid4()) if is_open(session) else session.id
-        transcript = Path(session.transcript).with_name(f"{run_id}.jsonl")
-        self.session = session._replace(id=run_id, transcript=str(transcript), pid=0, as_of=time.time())
-        reports = [core.MARKS / core.session_mark(run_id, event) for event in ("Stop", "StopFailure")]
-        for report in reports:
-            core.remove(report)
-        reply.if_we_die(say(reply.lang, "out_of_sight", core.resume_command(run_id, session.folder)))
-        core.log(f"a reply from Feishu: running in {run_id[:8]}")
+    def send(self, order: Json) -> queue.SimpleQueue[Json]:
+        """Returns where the answer will come."""
+        order_id = secrets.token_hex(8)
+        answer = self._answers[order_id] = queue.SimpleQueue()
+        self._write_order(order_id, order)
+        if not self.is_open:
+            self.note_answer(order_id, {"error": "it has ended", "is_lost": True})
+        return answer
+
+    def ask(self, order: Json, seconds: float = ORDER_SECONDS) -> Json:
         try:
-            code, output = run_claude(session, run_id, reply.text)
-        except (OSError, ValueError) as error:
-            code, output = 127, str(error)
-        if code and run_id != session.id and not transcript.exists():
-            self.session = session  # the fork never came to be
-        patience = Deadline(time.time() + REPORT_SECONDS)
-        while not (reported := reports[bool(code)].exists()) and patience.left():
-            time.sleep(0.05)
-        if reported:
-            return reply.conclude
-        line = say(reply.lang, "run_failed", code) if code else say(reply.lang, "no_hook")
-        pick_up = core.say(reply.lang, "pick_up", core.resume_command(self.session.id, session.folder))
-        blocks = [Block("markdown", core.mask(output), limit=5000), Block("note", pick_up)]
-        return functools.partial(reply.conclude, line, *blocks)
+            return self.send(order).get(timeout=seconds)
+        except queue.Empty:
+            return {"error": "no answer in time"}
+
+    def note_answer(self, order_id: str, answer: Json) -> None:
+        if waiting := self._answers.pop(order_id, None):
+            waiting.put(answer)
+
+    def note_end(self) -> None:
+        self.is_open = self.is_in_turn = False
+        for order_id in list(self._answers):
+            self.note_answer(order_id, {"error": "it has ended", "is_lost": True})
+
+    def abort_turn(self) -> Json:
+        raise NotImplementedError
+
+    def stop_task(self, task_id: str) -> Json:
+        raise NotImplementedError
+
+    def commands(self) -> dict[str, bool]:
+        """Each slash command, and whether it is the user's own: a prompt, which opens no panel."""
+        raise NotImplementedError
 
 
-class Conversations:
-    """The sessions that can be continued, by the id on their cards."""
-
-    def __init__(self, start_job: Callable[[Callable[[], object]], None]) -> None:
-        self._start_job = start_job
-        self._lock = threading.Lock()
-        self._by_id: dict[str, Conversation] = {}
-
-    def remember(self, name: str, session: Session) -> None:
-        """A session that speaks again after a fork has moved on: its cards no longer lead to that fork."""
-        with self._lock:
-            if current := self._by_id.get(name):
-                held_up = session.as_of < current.session.as_of <= time.time()
-                if held_up or (current.waiting and current.session.id != session.id):  # one queue, in one order
-                    return
-            known = next((each for each in self._by_id.values() if each.session.id == session.id), None)
-            if known and session.options is None and session.from_chat:
-                session = session._replace(options=known.session.options)
-            self._by_id.pop(name, None)
-            self._by_id[name] = known or Conversation(session)
-            self._by_id[name].session = session
-            if len(self._by_id) > MAX_SESSIONS:
-                del self._by_id[next(iter(self._by_id))]
-
-    def has_replies(self) -> bool:
-        with self._lock:
-            return any(conversation.waiting for conversation in self._by_id.values())
-
-    def sessions(self) -> dict[str, Json]:
-        with self._lock:
-            return {name: conversation.session._asdict() for name, conversation in self._by_id.items()}
-
-    def _find(self, reply: Reply) -> tuple[str, Conversation | None]:
-        """The session of the quoted card. Its hook tells us just after sending it, so we give it a moment."""
-        patience = Deadline(time.time() + 2)
-        while True:
-            cards = [core.read_state(core.MESSAGES / core.digest(quoted)) for quoted in reply.quoted]
-            name = next((string(card.get("session")) for card in cards if card.get("owner") == reply.owner), "")
-            if name in self._by_id or not patience.left():
-                return name, self._by_id.get(name)
-            time.sleep(0.05)
-
-    def submit(self, reply: Reply) -> str:
-        """Queue a reply and send its receipt, or return why not."""
-        name, conversation = self._find(reply)
-        if not conversation:
-            return say(reply.lang, "lost", name) if name else say(reply.lang, "unknown_card")
-        if why := obstacle(conversation.session, reply.lang):
-            return why
-        busy = is_busy(conversation.session)
-        with self._lock:
-            if (ahead := len(conversation.waiting)) >= MAX_QUEUED_REPLIES:
-                return say(reply.lang, "too_many", ahead)
-            conversation.waiting.append(reply)
-        mode = current_mode(conversation.session)
-        receipt = say(reply.lang, "queued" if ahead or busy else "running", mode)
-        self._start_job(functools.partial(reply.confirm, receipt + say(reply.lang, "stays_in_plan") * (mode == "plan")))
-        if not ahead:
-            self._start_job(functools.partial(self._work_through, conversation))
-        return ""
-
-    def _work_through(self, conversation: Conversation) -> None:
-        while True:
-            run_logged(lambda: self._start_job(conversation.run_first()))
-            with self._lock:
-                conversation.waiting.popleft()
-                if not conversation.waiting:
-                    return
+def listed_commands(commands: object) -> dict[str, bool]:
+    own = {}
+    for command in mappings(commands):
+        name, source = string(command.get("name")), command.get("source")
+        # A plugin's prompts have its name in front. Its other commands are code, and may draw.
+        own[name] = not command.get("builtin") and source != "builtin" and (source != "plugin" or ":" in name)
+    return own
 
 
-# --- 11. Chat --------------------------------------------------------------------------------------------------------
+class Bridge(Channel):
+    """The mod in an open Claude Code. Its reports come through other connections, which name the same process."""
 
-LATE_SECONDS = 600
-TRIAL = "set-up process "  # with its id: the source of an app that counts only while that process tries it out
+    def __init__(self, peer: Peer, event: HookEvent, umask: int) -> None:
+        super().__init__()
+        self.peer, self.event, self.umask = peer, event, umask
+        self.session = ""  # it changes with /clear and /resume
+        self.has_mode = False  # older clients do not tell it
+
+    def _write_order(self, order_id: str, order: Json) -> None:
+        self.peer.tell("print " + json.dumps({"id": order_id, **order}))
+
+    def abort_turn(self) -> Json:
+        return self.ask({"do": "abort", "session": self.session}, 2)
+
+    def stop_task(self, task_id: str) -> Json:
+        answer = self.ask({"do": "stopTask", "session": self.session, "task": task_id}, 2)
+        result = mapping(answer.get("result"))
+        if result.get("isError") or result.get("deny"):
+            return {"error": result.get("deny") or result.get("text")}
+        return answer
+
+    def commands(self) -> dict[str, bool]:
+        return listed_commands(self.ask({"do": "commands"}).get("result"))
 
 
-def file_of(app: Destination) -> Path | None:
-    """The user's .env that names an app, if one does. Overrides add their own name to a source."""
-    return next((path for path in map(Path, core.USER_ENV_FILES) if f"{app.source} ".startswith(f"{path} ")), None)
+class Run(Channel):
+    """A `claude -p` that stays to take further prompts."""
 
+    def __init__(self, launch: Launch, session: str, arguments: list[str]) -> None:
+        import subprocess
 
-def is_still_named(app: Destination) -> bool:
-    """False once the user has taken an app or its owner out of their .env, whatever a running hook remembers."""
-    if app.source.startswith(TRIAL):
-        return is_alive(int(app.source.removeprefix(TRIAL)))
-    if not (path := file_of(app)):
-        return True
-    with contextlib.suppress(Problem):
-        on_file = core.Source("", core.parse_env(core.read_settings_file(path))[0])
-        overridden = app.source != str(path)
-        return on_file.get("FEISHU_APP_ID") == app.app_id and (
-            overridden or on_file.get("FEISHU_OWNER_ID") == app.owner
+        super().__init__()
+        streams = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
+        self.process = subprocess.Popen(
+            [*claude_program(launch.command, launch.environment), "-p", *arguments, *(launch.options or []), *streams],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=launch.folder,
+            env={**launch.environment, "PWD": launch.folder, core.REPLY_VARIABLE: session},
+            umask=launch.umask,
+            start_new_session=True,
         )
+        self.has_tasks = self.has_compacted = False
+        self.idle_since = time.monotonic()
+        self._complaints: deque[bytes] = deque(maxlen=20)  # its last lines that were no JSON
+        self._turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        self._writing = threading.Lock()
+        start_thread(self._read)
+
+    def _write(self, message: Json) -> None:
+        assert self.process.stdin
+        with self._writing, contextlib.suppress(OSError, ValueError):  # the reader sees that it has ended
+            self.process.stdin.write(core.encode(message) + b"\n")
+            self.process.stdin.flush()
+
+    def _write_order(self, order_id: str, order: Json) -> None:
+        self._write({"type": "control_request", "request_id": order_id, "request": order})
+
+    def _take(self, message: Json) -> None:
+        kind, subtype = message.get("type"), message.get("subtype")
+        if kind == "control_response":
+            response = mapping(message.get("response"))
+            answer = {"result": response.get("response")}
+            if response.get("subtype") != "success":
+                answer = {"error": response.get("error")}
+            self.note_answer(string(response.get("request_id")), answer)
+        elif kind == "result":
+            self.is_in_turn, self.idle_since = False, time.monotonic()
+            self._turn.put(message)
+        elif subtype == "init":
+            self.is_in_turn = True
+        elif subtype == "compact_boundary":
+            self.has_compacted = True
+        elif subtype == "background_tasks_changed":
+            self.has_tasks = bool(message.get("tasks"))
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as output:
+            while line := output.readline(core.MAX_LINE_BYTES):
+                if message := core.parse_object(line):
+                    self._take(message)
+                else:
+                    self._complaints.append(line[-core.MAX_BODY_BYTES :])
+        self.close()
+        self.process.wait()
+        self.note_end()
+        self._turn.put(self._exit_result())
+
+    def _exit_result(self) -> Json:
+        complaints = b"".join(self._complaints).decode("utf-8", "replace").strip()
+        return {"is_error": True, "result": complaints, "exit_code": self.process.returncode}
+
+    def submit(self, prompt: str) -> queue.SimpleQueue[Json]:
+        """Returns where the turn's result will come."""
+        turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        self._turn = turn
+        self.is_in_turn, self.has_compacted = True, False
+        self._write({"type": "user", "message": {"role": "user", "content": prompt}})
+        if not self.is_open:
+            self.is_in_turn = False
+            turn.put(self._exit_result())
+        return turn
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.is_open and not (self.process.stdin and self.process.stdin.closed)
+
+    def close(self) -> None:
+        """It ends once its turn and its background work have."""
+        assert self.process.stdin
+        with self._writing, contextlib.suppress(OSError):
+            self.process.stdin.close()
+
+    def close_if_idle(self) -> None:
+        longest = core.DAY if self.has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
+        if not self.is_in_turn and time.monotonic() > self.idle_since + longest:
+            self.close()
+
+    def leave_running(self) -> None:
+        """Without a reader it would fail at its next line of output."""
+        if self.is_open and self.process.stdout:
+            with contextlib.suppress(OSError, ValueError):
+                core.spawn_detached(["/bin/cat"], {}, {0: self.process.stdout.fileno()})
+
+    def abort_turn(self) -> Json:
+        answer = self.ask({"subtype": "interrupt"}, 1)
+        if "error" in answer:  # it may not have started to listen yet
+            self.process.terminate()
+        return {}
+
+    def stop_task(self, task_id: str) -> Json:
+        return self.ask({"subtype": "stop_task", "task_id": task_id}, 2)
+
+    def commands(self) -> dict[str, bool]:
+        return listed_commands(mapping(self.ask({"subtype": "initialize"}).get("result")).get("commands"))
+
+
+# --- 13. Sessions -----------------------------------------------------------------------------------------------------
+
+MAX_SESSIONS = 200
+QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
+MAX_QUESTIONS = 5
+
+
+def open_clients() -> list[Json]:
+    """Claude Code's record of each of its running processes."""
+    records = []
+    for path in core.CLAUDE_SESSIONS.glob("*.json"):
+        if path.stem.isdecimal() and core.is_alive(int(path.stem)):
+            records.append({**core.read_state(path), "pid": int(path.stem)})
+    return records
+
+
+def turn_is_over(transcript: Path) -> bool:
+    for entry in map(core.parse_object, core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation)):
+        if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
+            return True
+        if entry.get("type") in ("user", "assistant"):
+            break
     return False
 
 
-def is_owner(user: object, app: Destination) -> bool:
-    return bool(app.owner) and mapping(user).get("open_id") == app.owner and is_still_named(app)
+def running_tool(transcript: Path) -> str:
+    """The name of the last call, if it has no result yet."""
+    finished = b""
+
+    def wanted(head: bytes) -> bool:
+        nonlocal finished
+        if core.is_tool_result(head):
+            finished += head
+        return core.is_conversation(head) and (b'"assistant"' in head or b'"user"' in head)
+
+    for entry in map(core.parse_object, core.lines_backwards(transcript, 4 * core.BLOCK_BYTES, wanted)):
+        calls = core.content_blocks(entry, "tool_use")
+        open_calls = [call for call in calls if core.encode_text(string(call.get("id"))) not in finished]
+        if open_calls:
+            return string(open_calls[0].get("name"))
+        if core.is_reply(entry) or core.starts_turn(entry):
+            break
+    return ""
+
+
+class Question:
+    """A card that asks for a reply, and turns grey once it has one."""
+
+    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "") -> None:
+        self.notice, self.watch, self.message_id = notice, watch, message_id
+        self.is_answered = False
+        self.book: Book | None = None
+
+
+def as_replied(notice: Notice) -> Notice:
+    return notice._replace(headline=f"{say(notice.lang, 'was_replied')} · {notice.headline}", colour="grey")
+
+
+class Session:
+    def __init__(self, session_id: str, launch: Launch, settings: Settings, outbox: Outbox) -> None:
+        self.id, self.launch, self.settings = session_id, launch, settings
+        self.title = ""
+        self.is_attended = self.has_ended = False
+        self.is_new = False  # it has no transcript yet: a run of ours is to make it
+        self.is_chat_turn = False
+        self.turn_ends = 0  # that its hooks have told us of
+        self.bridge: Bridge | None = None
+        self.run: Run | None = None
+        self.parent: Session | None = None  # that it is a fork of
+        self.fork: Session | None = None
+        self.forked_at = 0.0
+        self.replies: deque[Reply] = deque()  # the first is being seen through
+        self.last_answer: Notice | None = None
+        self.changed = threading.Event()
+        self.lock = threading.RLock()
+        self._outbox = outbox
+        self.questions = self._stored_questions()
+
+    @property
+    def transcript(self) -> Path:
+        return Path(self.launch.transcript)
+
+    @property
+    def name(self) -> str:
+        self.title = self.title or core.session_title(self.transcript)
+        project = core.short_line(self.settings.project.name, 40)
+        return f"{project} · {core.short_line(self.title or self.id[:8], 40)}"
+
+    @property
+    def channel(self) -> Channel | None:
+        if self.run and self.run.is_open and (self.run.is_in_turn or not self.bridge):
+            return self.run
+        return self.bridge
+
+    def clients(self, records: list[Json]) -> list[Json]:
+        """The running Claude Codes that have it open, other than our own run."""
+        found = []
+        for record in records:
+            is_own_process = record["pid"] == self.launch.pid and "sessionId" not in record
+            if (is_own_process or record.get("sessionId") == self.id) and not self._is_our_run(record["pid"]):
+                found.append(record)
+        return found
+
+    def _is_our_run(self, pid: int) -> bool:
+        try:
+            return self.run is not None and os.getsid(pid) == self.run.process.pid
+        except OSError:
+            return False
+
+    def is_open(self, records: list[Json]) -> bool:
+        """Whether a Claude Code other than our own run has it."""
+        if self.bridge or self.clients(records):
+            return True
+        pid = self.launch.pid
+        if self.has_ended or any(record["pid"] == pid for record in records) or (pid and self._is_our_run(pid)):
+            return False
+        if pid:
+            return core.is_alive(pid)
+        return self.is_attended and time.time() < self.launch.as_of + core.DAY  # its process cannot be traced
+
+    def is_in_turn(self, records: list[Json]) -> bool:
+        """Background work alone does not count."""
+        if self.channel and (self.channel.is_in_turn or self.bridge):
+            return self.channel.is_in_turn
+        is_busy = any(client.get("status") == "busy" for client in self.clients(records))
+        return is_busy and not turn_is_over(self.transcript)
+
+    def is_busy(self) -> bool:
+        records = open_clients()
+        return self.is_in_turn(records) or any(client.get("status") == "waiting" for client in self.clients(records))
+
+    def current_fork(self) -> Session | None:
+        """Its fork, unless the conversation has gone on without it."""
+        if not self.fork or self.bridge:
+            return None
+        if self.fork.is_new:
+            return self.fork
+        prompt = core.last_prompt(self.transcript, self.fork.forked_at, time.time())
+        if self.launch.as_of > self.fork.forked_at or (prompt and prompt.time > self.fork.forked_at):
+            return None
+        return self.fork
+
+    def _stored_questions(self) -> list[Question]:
+        questions = []
+        for record in mappings(core.read_state(QUESTIONS / core.digest(self.id)).get("questions")):
+            watch = core.Watch(Path(string(record.get("transcript"))), core.number(record.get("fired")))
+            questions.append(Question(core.notice_from(record.get("notice")), watch, string(record.get("message_id"))))
+        return questions
+
+    def _store_questions(self) -> None:
+        records = [
+            {
+                "fired": question.watch.fired,
+                "transcript": str(question.watch.transcript),
+                "message_id": question.message_id,
+                "notice": core.notice_fields(question.notice._replace(controls=())),
+            }
+            for question in self.questions
+            if question.message_id
+        ]
+        if records:
+            core.write_state(QUESTIONS / core.digest(self.id), {"questions": records})
+        else:
+            core.remove(QUESTIONS / core.digest(self.id))
+
+    def add_question(self, question: Question) -> None:
+        with self.lock:
+            self.questions = [*self.questions, question][-MAX_QUESTIONS:]
+
+    def note_question_card(self, question: Question, result: Delivery) -> None:
+        with self.lock:
+            if result.is_card:
+                question.message_id = result.message_id
+            if result.outcome is not Outcome.SENT and question in self.questions:
+                self.questions.remove(question)
+            if question.is_answered:  # while its card was on the way
+                self._grey(question)
+            self._store_questions()
+
+    def _grey(self, question: Question) -> None:
+        if question.book:
+            question.book.restyle = as_replied
+        if question.message_id and (app := self.settings.app):
+            notice = as_replied(question.notice)._replace(awaited=True, key="")
+            change = OutboxEntry(notice, app._replace(replaces=question.message_id), core.new_outbox_file())
+            change.store()
+            self._outbox.add(change)
+
+    def close_answered_questions(self, replied_at: float = 0) -> None:
+        """Those that were answered at the desk, or were asked before a reply from the chat."""
+        with self.lock:
+            answered = [each for each in self.questions if each.watch.fired < replied_at or each.watch.answered()]
+            for question in answered:
+                question.is_answered = True
+                self.questions.remove(question)
+                self._grey(question)
+            if answered:
+                self._store_questions()
+        if replied_at:
+            core.withdraw_held_cards(self.id, lambda record: core.number(record.get("fired")) < replied_at)
+
+    def waits_for_reply(self) -> bool:
+        self.close_answered_questions()
+        has_left = self.has_ended and self.is_attended
+        return not has_left and any(question.watch.fired > time.time() - core.DAY for question in self.questions)
+
+
+class Sessions:
+    """Every session that has spoken since the server started, the latest last."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._by_id: dict[str, Session] = {}
+        self._bridges: dict[int, Bridge] = {}  # by the process id of their Claude Code
+        self._lock = threading.RLock()
+
+    def all(self) -> list[Session]:
+        with self._lock:
+            return list(self._by_id.values())
+
+    def of_owner(self, owner: Owner) -> list[Session]:
+        return [session for session in self.all() if owner.has(session.settings.app)]
+
+    def find(self, session_id: str) -> Session | None:
+        return self._by_id.get(session_id)
+
+    def bridges(self) -> list[Bridge]:
+        with self._lock:
+            return list(self._bridges.values())
+
+    def add(self, session_id: str, launch: Launch, settings: Settings) -> Session:
+        """The session of that id, which is made if it is new."""
+        with self._lock:
+            session = self._by_id.pop(session_id, None) or Session(session_id, launch, settings, self._outbox)
+            self._by_id[session_id] = session
+            if len(self._by_id) > MAX_SESSIONS:
+                unused = (each for each in self._by_id.values() if not (each.channel or each.replies))
+                del self._by_id[next(unused, session).id]
+            return session
+
+    def note_event(self, event: HookEvent, umask: int) -> Session:
+        launch = Launch.of(event, umask)
+        session = self.add(event.session, launch, event.settings)
+        known = session.launch
+        is_late = launch.as_of < known.as_of <= time.time()
+        if event.name == "SessionEnd" or event.field("notification_type") not in ("", *core.WAITING_NOTIFICATIONS):
+            # These tell of no new turn, and by now the process may be too far gone to show its options.
+            if event.name == "SessionEnd" and not event.from_chat and launch.pid == known.pid:
+                session.has_ended = True
+                session.is_attended = event.is_attended
+            return session
+        if event.name in ("Stop", "StopFailure"):
+            session.turn_ends += 1
+            session.title = ""
+        if is_late:
+            return session
+        if event.from_chat:  # our own run, which has the options that we gave it
+            launch = launch._replace(options=known.options, pid=0)
+        elif session.run:  # the conversation has gone on elsewhere
+            session.run.close()
+        if session.bridge:
+            launch = launch._replace(mode_is_live=session.bridge.has_mode)
+        if not launch.mode and launch.pid == known.pid:
+            launch = launch._replace(mode=known.mode)
+        session.launch, session.settings = launch, event.settings
+        session.is_attended, session.has_ended = event.is_attended, False
+        session.changed.set()
+        return session
+
+    def add_bridge(self, bridge: Bridge) -> None:
+        with self._lock:
+            if earlier := self._bridges.get(bridge.event.client.pid):  # the plugin was reloaded
+                self.remove_bridge(earlier)
+            self._bridges[bridge.event.client.pid] = bridge
+
+    def remove_bridge(self, bridge: Bridge) -> None:
+        with self._lock:
+            if self._bridges.get(bridge.event.client.pid) is bridge:
+                del self._bridges[bridge.event.client.pid]
+            self._detach(bridge)
+        bridge.note_end()
+
+    def _detach(self, bridge: Bridge) -> None:
+        if (session := self.find(bridge.session)) and session.bridge is bridge:
+            session.bridge, session.is_chat_turn = None, False
+            session.changed.set()
+
+    def _attach(self, bridge: Bridge, report: HookEvent) -> Session:
+        """A mod does not say where its transcript is, so until a hook does, that is worked out from its folder."""
+        folder = re.sub("[^A-Za-z0-9]", "-", report.field("cwd"))
+        transcript = Path(core.CLAUDE_DIR, "projects", folder, f"{report.session}.jsonl")
+        event = bridge.event._replace(fields={**report.fields, "transcript_path": str(transcript)}, fired=report.fired)
+        launch = Launch.of(event, bridge.umask)
+        session = self.add(report.session, launch, event.settings)
+        session.launch = launch._replace(transcript=session.launch.transcript, folder=session.launch.folder)
+        session.settings, session.is_attended, session.has_ended = event.settings, True, False
+        if session.run:
+            session.run.close()
+        bridge.session, session.bridge = session.id, bridge
+        return session
+
+    def note_report(self, report: HookEvent) -> Session | None:
+        """Each of a mod's reports holds its whole state, and may answer an order."""
+        with self._lock:
+            if not (bridge := self._bridges.get(report.client.pid)) or not report.session:
+                return None
+            session = self.find(bridge.session)
+            if not session or session.id != report.session:
+                self._detach(bridge)
+                session = self._attach(bridge, report)
+        bridge.is_in_turn = bool(report.fields.get("turn_id"))
+        if mode := report.field("permission_mode"):
+            bridge.has_mode = True
+            session.launch = session.launch._replace(mode=mode, mode_is_live=True, as_of=report.fired)
+        if report.field("about") == "turn.complete":
+            session.is_chat_turn = False
+        bridge.note_answer(report.field("id"), mapping(report.fields.get("answer")))
+        session.changed.set()
+        return session
+
+
+# --- 14. Replies ------------------------------------------------------------------------------------------------------
+
+MAX_QUEUED_REPLIES = 20
+RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits
+REPORT_SECONDS = 3  # for a run's own hook to take up the report of its turn
+STOP_SECONDS = 1.5
+COMMAND = r"(?s)/(?P<name>[A-Za-z][\w:-]*)(?:\s+(?P<arguments>.*))?"
+
+
+def as_plain_prompt(text: str) -> str:
+    """Claude Code takes no prompt that begins with a slash, so a leading path is set as code."""
+    return re.sub(r"^/[!-_a-~]*", lambda path: f"`{path[0]}`", text)
+
+
+def command_in(prompt: str, channel: Channel, lang: str) -> tuple[str, str, bool]:
+    """Its name, its arguments, and whether it is the user's own; no name for words that only begin with a path."""
+    if not (found := re.fullmatch(COMMAND, prompt, re.ASCII)):
+        return "", "", False
+    name, commands = found["name"], channel.commands()
+    if name in commands:
+        return name, found["arguments"] or "", commands[name]
+    if os.path.exists(f"/{name}"):
+        return "", "", False
+    raise Problem(say(lang, "no_such_command", name))
+
+
+def result_of(answer: Json, lang: str) -> Json:
+    """Raises Problem if Claude Code declined the order."""
+    result = mapping(answer.get("result"))
+    if drop := string(result.get("drop")):
+        raise Problem(say(lang, "not_taken", core.short_line(drop, 200)))
+    if "error" in answer:
+        raise Problem(say(lang, "declined", core.short_line(str(answer["error"]), 300)))
+    return result
+
+
+def output_block(text: object) -> list[Block]:
+    if not string(text).strip():
+        return []
+    without_colours = re.sub(r"\x1b\[[0-9;]*m", "", string(text)[-3 * core.MAX_BODY_BYTES :])
+    return [Block(BlockKind.MARKDOWN, core.mask(without_colours), limit=5000)]
+
+
+def tasks_of_turn(transcript: Path) -> dict[str, bool]:
+    """The background tasks that the last turn began, and whether each is a command that was cut off in mid-run."""
+    tasks = {}
+    for line in core.lines_backwards(transcript, 4 * core.CALL_SEARCH_BYTES, lambda head: b'"user"' in head):
+        is_result = core.is_tool_result(line[: core.HEAD_BYTES])
+        if is_result and not re.search(rb'"backgroundTaskId"|"async_launched"', line):
+            continue
+        entry = core.parse_object(line)
+        if core.starts_turn(entry):
+            break
+        result = mapping(entry.get("toolUseResult"))
+        if task_id := string(result.get("backgroundTaskId") or result.get("agentId")):
+            tasks[task_id] = bool(result.get("backgroundedByTurnAbort"))
+    return tasks
+
+
+class Courier:
+    """Takes the owner's replies into their sessions, each session's in order."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+
+    def submit(self, session: Session, reply: Reply) -> None:
+        reply.session = session.id
+        with session.lock:
+            if (ahead := len(session.replies)) >= MAX_QUEUED_REPLIES:
+                reply.refuse(say(reply.lang, "too_many", ahead))
+                return
+            reply.if_we_die(say(reply.lang, "not_run", say(reply.lang, "interrupted")))
+            if ahead:
+                self._say_queued(session, reply)
+            else:
+                start_thread(self._work_through, session)
+            session.replies.append(reply)
+
+    def start_session(self, model: Session, reply: Reply) -> None:
+        """A new one in the project of `model`, as a plain `claude` there would be."""
+        session = self._new_session(model, model.launch._replace(options=[], folder=str(model.settings.project)))
+        session.title = reply.text
+        self.submit(session, reply)
+
+    def _new_session(self, model: Session, launch: Launch) -> Session:
+        import uuid
+
+        session_id = str(uuid.uuid4())
+        transcript = str(model.transcript.with_name(f"{session_id}.jsonl"))
+        session = self._sessions.add(session_id, launch._replace(transcript=transcript, pid=0), model.settings)
+        session.is_new = True
+        return session
+
+    def _say_queued(self, session: Session, reply: Reply) -> None:
+        if not reply.has_receipt:
+            reply.tell(say(reply.lang, "queued", session.name))
+
+    def _work_through(self, session: Session) -> None:
+        while True:
+            with session.lock:
+                reply = session.replies[0]
+            try:
+                self._see_through(session, reply)
+            except Exception as error:
+                reply.refuse(core.mask(core.describe_error(error)))
+            with session.lock:
+                session.replies.popleft()
+                if not session.replies:
+                    return
+
+    def _wait_until_free(self, session: Session, reply: Reply) -> None:
+        patience = Deadline(time.time() + core.DAY)
+        while session.is_busy() and not reply.is_withdrawn:
+            if not patience.left():
+                raise Problem(say(reply.lang, "still_busy"))
+            self._say_queued(session, reply)
+            session.changed.wait(2 * core.POLL_SECONDS)
+            session.changed.clear()
+
+    def _see_through(self, session: Session, reply: Reply) -> None:
+        prompt = "" if reply.is_withdrawn else reply.prompt()
+        if not session.current_fork():
+            self._wait_until_free(session, reply)
+        if session.bridge and not reply.is_withdrawn:  # in case the terminal has moved to another conversation
+            session.bridge.ask({"do": "report"}, 2)
+            self._wait_until_free(session, reply)
+        if reply.is_withdrawn:
+            reply.conclude_quietly()
+        elif not reply.owner.is_still_named():
+            raise Problem(say(reply.lang, "revoked"))
+        elif bridge := session.bridge:
+            self._through_bridge(session, bridge, reply, prompt)
+        elif fork := session.current_fork():
+            self.submit(fork, reply)
+        elif session.is_open(open_clients()):
+            self._check(session, reply)
+            session.fork = self._new_session(session, session.launch)
+            session.fork.parent, session.fork.title = session, session.title
+            self.submit(session.fork, reply)
+        else:
+            self._through_run(session, reply, prompt)
+
+    def _through_bridge(self, session: Session, bridge: Bridge, reply: Reply, prompt: str) -> None:
+        lang, name_before = reply.lang, session.name
+        name, arguments, is_own = command_in(prompt, bridge, lang)
+        if name and not is_own and name not in ("compact", "clear"):
+            raise Problem(say(lang, "opens_panel", name))
+        order = {"do": "submit", "text": as_plain_prompt(prompt)}
+        if name:
+            order = {"do": "command", "command": name, "args": arguments}
+        starts_turn = is_own or not name
+        session.is_chat_turn = starts_turn
+        reply.if_we_die(say(lang, "bridge_lost"))
+        pending = bridge.send({**order, "session": session.id})
+        try:
+            answer = pending.get(timeout=RECEIPT_SECONDS if starts_turn else None)
+        except queue.Empty:
+            self._say_queued(session, reply)
+            answer = pending.get()
+        if answer.get("is_lost"):
+            reply.conclude(say(lang, "bridge_lost"))
+            return
+        if "error" in answer or mapping(answer.get("result")).get("drop"):
+            session.is_chat_turn = False
+        result = result_of(answer, lang)
+        if not starts_turn:
+            reply.session = bridge.session
+            reply.conclude(say(lang, "command_done", name_before, name), *output_block(result.get("text")))
+            return
+        session.close_answered_questions(reply.received)
+        if not reply.has_receipt:
+            reply.tell(say(lang, "entered", name_before))
+        reply.conclude_quietly()
+
+    def _check(self, session: Session, reply: Reply) -> None:
+        if not (why := obstacle(session.launch, reply.lang)):
+            return
+        if not session.is_new:
+            why = say(reply.lang, "at_the_desk", why, core.resume_command(session.id, session.launch.folder))
+        raise Problem(why)
+
+    def _start_run(self, session: Session, reply: Reply) -> Run:
+        self._check(session, reply)
+        if session.run and session.run.is_open:  # it only lingers for its background work, and would count as a client
+            session.run.process.terminate()
+            session.run.process.wait()
+        launch, parent = session.launch, session.parent
+        if not session.is_new:
+            mode = mode_for_run(launch, forks=False)
+            arguments = ["--resume", session.id, "--permission-mode", mode]
+        elif parent:
+            mode, session.forked_at = mode_for_run(parent.launch, forks=True), time.time()
+            arguments = ["--resume", parent.id, "--fork-session", "--session-id", session.id, "--permission-mode", mode]
+        else:
+            mode, arguments = "", ["--session-id", session.id]
+        session.launch = launch._replace(mode=mode, mode_is_live=True, pid=0)
+        session.run = Run(launch, session.id, arguments)
+        return session.run
+
+    def _run_command(self, session: Session, run: Run, reply: Reply, name: str, arguments: str) -> None:
+        """Claude Code's own commands, but for /compact, which goes in as a prompt."""
+        if name == "clear":
+            raise Problem(say(reply.lang, "clear_needs_terminal"))
+        if name != "model" or not re.fullmatch(r"\w[!-~]*", arguments):
+            raise Problem(say(reply.lang, "opens_panel", name))
+        result_of(run.ask({"subtype": "set_model", "model": arguments}), reply.lang)
+        # The choice lasts only as long as this run, so the next one is started with it. The last --model counts.
+        session.launch = session.launch._replace(options=[*(session.launch.options or []), "--model", arguments])
+        reply.conclude(say(reply.lang, "command_done", session.name, f"model {arguments}"))
+
+    def _receipt(self, session: Session, lang: str) -> str:
+        configured = core.claude_setting(Path(session.launch.folder), "permissions", "defaultMode")[0]
+        mode = session.launch.mode or string(configured) or "default"
+        receipt = say(lang, "running", session.name, mode)
+        if mode == "plan":
+            receipt += say(lang, "stays_in_plan")
+        if session.parent and session.parent.is_open(open_clients()):
+            receipt += say(lang, "forked")
+        return receipt
+
+    def _through_run(self, session: Session, reply: Reply, prompt: str) -> None:
+        lang, run = reply.lang, session.run
+        if not (run and run.takes_prompts):
+            run = self._start_run(session, reply)
+        name, arguments, is_own = command_in(prompt, run, lang)
+        if name and not is_own and name != "compact":
+            self._run_command(session, run, reply, name, arguments)
+            return
+        pick_up = core.resume_command(session.id, session.launch.folder)
+        reply.if_we_die(say(lang, "out_of_sight", pick_up))
+        if name != "compact":
+            if session.is_new or not reply.has_receipt:
+                reply.tell(self._receipt(session, lang))
+            for asker in filter(None, [session, session.parent]):
+                asker.close_answered_questions(reply.received)
+        turn_ends = session.turn_ends
+        result = run.submit(prompt if name else as_plain_prompt(prompt)).get()
+        session.is_new = session.is_new and session.turn_ends == turn_ends and not session.transcript.exists()
+        if run.has_compacted and name == "compact":
+            reply.conclude(say(lang, "command_done", session.name, name))
+        elif wait_until(lambda: reply.is_withdrawn or session.turn_ends > turn_ends, REPORT_SECONDS):
+            reply.conclude_quietly()
+        else:
+            self._report_run(session, reply, result)
+
+    def _report_run(self, session: Session, reply: Reply, result: Json) -> None:
+        """For a turn that none of our hooks has told of."""
+        lang, output = reply.lang, output_block(result.get("result"))
+        if result.get("is_error") and result.get("exit_code") != 0:
+            line = say(lang, "run_failed", result.get("exit_code", 1))
+        elif output and result.get("num_turns"):
+            line = say(lang, "no_hook")
+        else:
+            line = say(lang, "no_answer")
+        lasting = session.parent if session.is_new else session
+        if lasting:
+            reply.session = lasting.id
+            output.append(note(core.say(lang, "pick_up", core.resume_command(lasting.id, lasting.launch.folder))))
+        reply.conclude(line, *output)
+
+    def _drop_replies(self, session: Session) -> None:
+        with session.lock:
+            for index, reply in enumerate(session.replies):
+                is_running = index == 0 and session.run and session.run.is_in_turn
+                if not (is_running or reply.is_withdrawn):
+                    reply.tell(say(reply.lang, "not_run", say(reply.lang, "dropped_by_stop")))
+                reply.is_withdrawn = True
+        session.changed.set()
+
+    def stop(self, session: Session, lang: str) -> str:
+        """End its turn, with what the turn has started, and say what came of that."""
+        had_replies = bool(session.replies)
+        self._drop_replies(session)
+        if fork := session.current_fork():
+            return self.stop(fork, lang)
+        channel = session.channel
+        is_working = any(client.get("status") in ("busy", "waiting") for client in session.clients(open_clients()))
+        if not (is_working or (channel and channel.is_in_turn)):
+            return say(lang, "has_stopped" if had_replies else "not_working", session.name)
+        if not channel:
+            return say(lang, "cannot_stop", session.name)
+        if channel.is_in_turn:
+            error = channel.abort_turn().get("error") or say(lang, "no_sign")
+            if not wait_until(lambda: not channel.is_in_turn, STOP_SECONDS):
+                return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
+        # An aborted command only moves to the background, which its result in the transcript tells.
+        wait_until(lambda: not running_tool(session.transcript), STOP_SECONDS / 2)
+        for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
+            if (error := channel.stop_task(task_id).get("error")) and was_cut_off:  # others may have ended long ago
+                return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
+        return say(lang, "has_stopped", session.name)
+
+
+# --- 15. Status -------------------------------------------------------------------------------------------------------
+
+
+class Activity(Enum):
+    """In the order in which sessions are listed. Each value is a key of WORDING."""
+
+    APPROVAL = "waits_approval"
+    DIALOG = "waits_dialog"
+    REPLY = "waits_reply"
+    WORKING = "works"
+    IDLE = "idles"
+
+
+class Row(NamedTuple):
+    """What one live session is doing."""
+
+    name: str
+    activity: Activity
+    since: float
+    tool: str = ""
+    mode: str = ""
+    session: Session | None = None  # None if it has not spoken to us yet
+    request: Request | None = None
+
+    @property
+    def can_stop(self) -> bool:
+        return self.activity in (Activity.APPROVAL, Activity.DIALOG, Activity.WORKING)
+
+    def text(self, lang: str) -> str:
+        state = say(lang, self.activity.value)
+        if self.tool:
+            state += f" ({core.short_line(self.tool, 40)})"
+        if self.since:
+            state += f" {core.duration(max(0, time.time() - self.since))}"
+        return " · ".join(filter(None, [self.name, state, core.short_line(self.mode, 20)]))
+
+
+def client_activity(record: Json) -> tuple[Activity, float]:
+    activity = {"busy": Activity.WORKING, "waiting": Activity.DIALOG}.get(string(record.get("status")), Activity.IDLE)
+    return activity, core.number(record.get("statusUpdatedAt")) / 1000
+
+
+def session_row(session: Session, records: list[Json], requests: list[Request]) -> Row | None:
+    """None unless it is live: open, running, or waiting for a reply."""
+    row = Row(session.name, Activity.IDLE, session.launch.as_of, mode=session.launch.mode, session=session)
+    for request in requests:
+        if request.event.session == session.id:
+            tool = request.event.field("tool_name")
+            return row._replace(activity=Activity.APPROVAL, since=request.event.fired, tool=tool, request=request)
+    own_records = [record for record in records if record.get("sessionId") == session.id] or session.clients(records)
+    activity, since = client_activity(next(iter(own_records), {}))
+    row = row._replace(activity=activity, since=since or row.since)
+    if activity is Activity.DIALOG:
+        return row
+    if session.is_in_turn(records):
+        since = since or next((reply.received for reply in list(session.replies)), row.since)
+        return row._replace(activity=Activity.WORKING, since=since, tool=running_tool(session.transcript))
+    if session.waits_for_reply():
+        return row._replace(activity=Activity.REPLY, since=session.questions[-1].watch.fired)
+    if session.channel or session.is_open(records):
+        return row
+    return None
+
+
+def stranger_row(record: Json) -> Row:
+    """For a Claude Code that has neither our mod nor a finished turn."""
+    folder, session = string(record.get("cwd")), re.sub(r"[^\w-]", "", string(record.get("sessionId")))[:64]
+    transcript = Path(core.CLAUDE_DIR, "projects", re.sub("[^A-Za-z0-9]", "-", folder), f"{session}.jsonl")
+    name = f"{core.short_line(os.path.basename(folder), 40)} · {core.session_name(transcript, session)}"
+    return Row(name, *client_activity(record), tool=running_tool(transcript))
+
+
+def status_rows(sessions: Sessions, requests: Requests, owner: Owner | None) -> list[Row]:
+    """An owner sees their own sessions; the one in the user's .env also those that have not spoken yet."""
+    records, waiting = open_clients(), requests.waiting()
+    own = sessions.of_owner(owner) if owner else sessions.all()
+    rows = [row for session in own if (row := session_row(session, records, waiting))]
+    strangers = [each for each in records if string(each.get("sessionId")) and not sessions.find(each["sessionId"])]
+    if strangers and (not owner or owner.has(Settings(core.HOME, {}, owner.settings.script).app)):
+        rows += map(stranger_row, strangers)
+    return sorted(rows, key=lambda row: (list(Activity).index(row.activity), row.since))
+
+
+def status_notes(outbox: Outbox, lang: str) -> list[str]:
+    notes = []
+    if until := core.muted_until():
+        notes.append(say(lang, "is_muted", core.duration(until - time.time())))
+    entries = outbox.entries()
+    owned = {entry.file.path for entry in entries if entry.file}
+    parked = [core.read_state(path) for path in core.OUTBOX.glob("[!_]*.json") if path not in owned]
+    # Held cards are not due yet, and our words on a reply that is under way are only for a server's death.
+    count = sum(not (record.get("held") or record.get("reply_to")) for record in parked)
+    count += sum(not entry.destination.follows_up for entry in entries)
+    if count:
+        notes.append(say(lang, "undelivered", count))
+    return notes
+
+
+def status_text(rows: list[Row], notes: list[str], lang: str) -> str:
+    return "\n".join([*([row.text(lang) for row in rows] or [say(lang, "no_sessions")]), *notes])
+
+
+def status_pages(rows: list[Row], notes: list[str], lang: str, value: Json) -> list[Notice]:
+    """Each button's value names a row and what to do with it."""
+    blocks = [plain(line) for line in notes]
+    if not rows:
+        blocks.append(plain(say(lang, "no_sessions")))
+    frame = Notice(lang, "blue", say(lang, "sessions"), core.host_name(), "", blocks)
+    pages: list[list[Json]] = [[]]
+    size = count = 0
+    for index, row in enumerate(rows):
+        buttons = []
+        if row.request or (row.session and row.session.last_answer and not row.can_stop):
+            label = "show_request" if row.request else "show_answer"
+            buttons.append(callback_button(say(lang, label), {**value, "row": index}))
+        if row.can_stop:
+            buttons.append(callback_button(say(lang, "stop_button"), {**value, "row": index, "stop": True}, "danger"))
+        elements = [core.block_element(plain(row.text(lang)), 0), *button_rows(buttons)]
+        row_size, row_count = size_on_card(elements), core.encode(elements).count(b'{"tag":')
+        if size + row_size > core.MAX_BODY_BYTES - 2 * PAGE_SLACK_BYTES or count + row_count > core.MAX_ELEMENTS - 25:
+            pages.append([])
+            size = count = 0
+        pages[-1] += elements
+        size, count = size + row_size, count + row_count
+    return [frame._replace(controls=tuple(page)) for page in pages]
+
+
+# --- 16. Changes ------------------------------------------------------------------------------------------------------
+
+MAX_DIFF_BYTES = 1_000_000
+MAX_LISTED_FILES = 50
+GIT_SECONDS = 20
+# A repository's own configuration can name programs for each of these.
+GIT_WITHOUT_PROGRAMS = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "diff.autoRefreshIndex=false"]
+DIFF_OPTIONS = ["--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty", "--submodule=short"]
+KEY_LINE = r"(?m)(?<=^[-+ ])[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the middle of a private key
+
+
+class Repository:
+    """Runs git so that it writes nothing, and starts no program that the repository configures."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.folder = launch.folder
+        self._program = find_program("git", launch.environment) or "git"
+        self._environment = {name: value for name, value in launch.environment.items() if name in ("HOME", "PATH")}
+        self._environment.update(GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", GIT_NO_LAZY_FETCH="1")
+        self._settings = [*GIT_WITHOUT_PROGRAMS, "core.quotePath=false"]
+        self.folder = self.text("rev-parse", "--show-toplevel").removesuffix("\n")
+        for key in self.text("config", "--list", "--name-only", "-z").split("\0"):
+            if key.startswith("filter."):
+                if "=" in key or not key.isprintable():  # -c could not switch it off
+                    raise Problem("the repository configures a filter that cannot be switched off")
+                self._settings.append(f"{key}=")
+
+    def output(self, *arguments: str, limit: int = 10 * MAX_DIFF_BYTES) -> bytes:
+        """A little more than `limit` at most. Raises Problem."""
+        import subprocess
+
+        command = [self._program, *(word for each in self._settings for word in ("-c", each)), *arguments]
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, cwd=self.folder, env=self._environment, **streams) as git:  # type: ignore[call-overload]
+            watchdog = threading.Timer(GIT_SECONDS, git.kill)
+            watchdog.start()
+            output: bytes = git.stdout.read(limit + 1)
+            if len(output) > limit:
+                git.kill()
+            git.wait()
+            watchdog.cancel()
+        if git.returncode and len(output) <= limit:
+            raise Problem(f"`git {arguments[0]}` exited with {git.returncode}; is {self.folder} a repository?")
+        return output
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.output(*arguments))
+
+    def base(self) -> str:
+        """HEAD, or the empty tree before the first commit."""
+        try:
+            return self.text("rev-parse", "--verify", "--quiet", "HEAD").strip()
+        except Problem:
+            return self.text("hash-object", "-t", "tree", "--stdin").strip()
+
+
+def new_file_lines(path: Path, limit: int) -> list[bytes]:
+    """None for a link, which could lead anywhere, or for a binary file."""
+    if path.is_symlink() or not path.is_file():
+        return []
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if b"\0" not in (content := file.read(max(limit, 8000) + 1)):
+            return content.splitlines()
+    return []
+
+
+def uncommitted_changes(launch: Launch, lang: str) -> list[Block]:
+    """A summary, then the diff. Files that git does not know yet count as added. Raises Problem or OSError."""
+    repository = Repository(launch)
+    base = repository.base()
+    counts = [line.split("\t", 2) for line in repository.text("diff", *DIFF_OPTIONS, "--numstat", base).splitlines()]
+    parts = [repository.output("diff", *DIFF_OPTIONS, base, limit=MAX_DIFF_BYTES)]
+    size = len(parts[0])
+    for name in filter(None, repository.text("ls-files", "--others", "--exclude-standard", "-z").split("\0")):
+        if size > MAX_DIFF_BYTES:
+            counts.append(["?", "0", name])
+            continue
+        lines = new_file_lines(Path(repository.folder, name), MAX_DIFF_BYTES - size)
+        parts.append(b"\n+".join([b"--- /dev/null\n+++ b/" + os.fsencode(name), *lines]) + b"\n")
+        size += len(parts[-1])
+        counts.append([str(len(lines)) if size <= MAX_DIFF_BYTES else "?", "0", name])
+    counts = [count for count in counts if len(count) == 3]
+    if not counts:
+        return [plain(say(lang, "no_changes"))]
+    added, removed = (sum(int(count[column]) for count in counts if count[column].isdecimal()) for column in (0, 1))
+    summary = [say(lang, "changes_total", len(counts), added, removed)]
+    summary += [f"{core.short_line(name, 100)}  +{more} -{fewer}" for more, fewer, name in counts[:MAX_LISTED_FILES]]
+    if len(counts) > MAX_LISTED_FILES:
+        summary.append(f"… +{len(counts) - MAX_LISTED_FILES}")
+    if size > MAX_DIFF_BYTES:
+        return [plain("\n".join(summary)), note(say(lang, "diff_too_large"))]
+    diff = b"".join(parts).decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
+    diff = visible(re.sub(KEY_LINE, core.MASK, core.mask(diff)))
+    return [plain("\n".join(summary)), Block(BlockKind.CODE, diff, language="diff")]
+
+
+# --- 17. Chat ---------------------------------------------------------------------------------------------------------
+
+LATE_SECONDS = 600  # an older message is reported, not run
+MAX_CHOICES = 10
+CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard
+FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
+
+
+def clicked(action: Json) -> tuple[Json, Form]:
+    """A click's value, and its form's fields."""
+    name, _, token = string(action.get("name")).partition("_")
+    value = mapping(action.get("value")) or {"action": name, "id": token}
+    form = {}
+    for field, given in mapping(action.get("form_value")).items():
+        if field.startswith("q") and isinstance(given, str):  # a multiple choice may come as JSON in a string
+            given = re.findall("[0-9]+", given)
+        if given and isinstance(given, list):
+            form[field] = [str(each) for each in given]
+        elif given:
+            form[field] = [str(given)]
+    return value, form
+
+
+class State(NamedTuple):
+    """All that the server owns."""
+
+    outbox: Outbox
+    requests: Requests
+    sessions: Sessions
+    courier: Courier
+    menus: Menus
+
+
+class Order:
+    """One message from the owner, and what it can ask for."""
+
+    def __init__(self, reply: Reply, state: State) -> None:
+        self._reply, self._state = reply, state
+        self._owner, self._lang = reply.owner, reply.lang
+
+    # Which session.
+
+    def _quoted_session_id(self) -> str:
+        for quoted in self._reply.message.quoted:
+            record = core.read_state(core.MESSAGES / core.digest(quoted))
+            if record.get("owner") == self._owner.app.owner and string(record.get("session")):
+                return string(record["session"])
+        return ""
+
+    def _quoted_session(self) -> Session | None:
+        """Raises Problem if the quoted message is about a session that we no longer know."""
+        if not (session_id := self._quoted_session_id()):
+            return None
+        if not (session := self._state.sessions.find(session_id)):
+            raise Problem(say(self._lang, "lost", session_id))
+        self._reply.session = session_id
+        return session
+
+    def _rows(self) -> list[Row]:
+        return status_rows(self._state.sessions, self._state.requests, self._owner)
+
+    def _candidates(self, rows: list[Row]) -> list[Session]:
+        """The live sessions, then the latest others."""
+        live = [row.session for row in rows if row.session]
+        others = [session for session in self._state.sessions.of_owner(self._owner)[::-1] if session.last_answer]
+        return list(dict.fromkeys([*live, *others]))
+
+    def _offer(self, headline: str, choices: list[tuple[str, Callable[[], object]]]) -> None:
+        """A card with a button for each choice. It keeps the owner's words, and one press uses it up."""
+        reply, lang = self._reply, self._lang
+        notice = Notice(
+            lang, "blue", say(lang, headline), core.host_name(), "", [plain(core.short_line(reply.text, 300) or "…")]
+        )
+        choices, unused = choices[:MAX_CHOICES], Deadline(time.time() + core.DAY)
+
+        def press(value: Json) -> Json:
+            nonlocal unused
+            if not unused.left() or reply.is_withdrawn:
+                return toast("warning", say(lang, "used"))
+            label, act = choices[int(core.number(value.get("choice")))]
+            unused = Deadline(0)
+            start_thread(self._guarded, act)
+            chosen = notice._replace(colour="grey", blocks=[*notice.blocks, plain(say(lang, "you_chose", label))])
+            return {**toast("success", f"✓ {label}"), **new_card(chosen)}
+
+        value = self._state.menus.add(self._owner.app, press, len(reply.text))
+        buttons = [
+            callback_button(core.clip(label, 90), {**value, "choice": n}) for n, (label, _) in enumerate(choices)
+        ]
+        reply.conclude_with(notice._replace(controls=tuple(buttons)))
+
+    def _with_session(self, sessions: list[Session], act: Callable[[Session], object]) -> None:
+        if not sessions:
+            self._reply.conclude(say(self._lang, "hint"))
+        else:
+            self._offer("which_session", [(session.name, functools.partial(act, session)) for session in sessions])
+
+    def _guarded(self, act: Callable[[], object]) -> None:
+        try:
+            act()
+        except (Problem, OSError) as problem:
+            self._reply.refuse(problem)
+
+    def _send_pages(self, pages: list[Notice], text_length: int = 0) -> None:
+        notice = pages[0]
+        if len(pages) > 1:
+            notice = Book(self._state.menus, self._owner.app, lambda: pages, text_length).page(0)
+        self._reply.conclude_with(notice)
+
+    # Commands.
+
+    def status(self, arguments: str) -> None:
+        rows, lang, state, app = self._rows(), self._lang, self._state, self._owner.app
+
+        def tell(notice: Notice) -> None:
+            state.outbox.add(OutboxEntry(notice._replace(awaited=True, key=""), app))
+
+        def stop(row: Row) -> None:
+            line = state.courier.stop(row.session, lang) if row.session else say(lang, "cannot_stop", row.name)
+            session_id = row.session.id if row.session else ""
+            tell(text_notice(lang, line, session=session_id))
+
+        def press(value: Json) -> Json:
+            row = rows[int(core.number(value.get("row")))]
+            if value.get("stop"):
+                start_thread(stop, row)
+            elif row.session and (waiting := state.requests.of_session(row.session.id)):
+                waiting[0].summon()
+            elif row.session and row.session.last_answer:
+                tell(with_earlier_pages(row.session.last_answer, state.menus, app)[0])
+            else:
+                return toast("warning", say(lang, "over"))
+            return toast("info", row.name)
+
+        self._send_pages(status_pages(rows, status_notes(state.outbox, lang), lang, state.menus.add(app, press)))
+
+    def stop(self, arguments: str) -> None:
+        def stop_session(session: Session) -> None:
+            self._reply.session = session.id
+            self._reply.conclude(self._state.courier.stop(session, self._lang))
+
+        def stop_row(row: Row) -> None:
+            if row.session:
+                stop_session(row.session)
+            else:
+                self._reply.conclude(say(self._lang, "cannot_stop", row.name))
+
+        if session := self._quoted_session():
+            start_thread(stop_session, session)
+            return
+        working = [row for row in self._rows() if row.can_stop or (row.session and row.session.replies)]
+        if not working:
+            self._reply.conclude(say(self._lang, "nothing_runs"))
+        elif len(working) == 1:
+            start_thread(stop_row, working[0])
+        else:
+            self._offer("which_session", [(row.name, functools.partial(stop_row, row)) for row in working])
+
+    def new(self, arguments: str) -> None:
+        latest = {session.settings.project: session for session in self._state.sessions.of_owner(self._owner)}
+        projects = sorted(latest.values(), key=lambda session: session.launch.as_of, reverse=True)
+        first_word, *rest = arguments.split(maxsplit=1) or [""]
+        named = [each for each in projects if each.settings.project.name.lower() == first_word.lower()]
+        quoted = self._quoted_session()
+        if quoted and quoted.settings.project in [each.settings.project for each in named]:
+            named = [quoted]
+        self._reply.text = "".join(rest) if named else arguments
+        if not (self._reply.text or self._reply.message.attachments):
+            raise Problem(say(self._lang, "new_usage"))
+        if not projects:
+            raise Problem(say(self._lang, "no_projects"))
+        start = functools.partial(self._state.courier.start_session, reply=self._reply)
+        if len(named) == 1:
+            start(named[0])
+        elif quoted and not named:
+            start(quoted)
+        else:
+            labels = [core.mask(os.path.join(*each.settings.project.parts[-2:])) for each in named or projects]
+            choices = [functools.partial(start, each) for each in named or projects]
+            self._offer("which_project", list(zip(labels, choices)))
+
+    def diff(self, arguments: str) -> None:
+        def show(session: Session) -> None:
+            self._reply.session = session.id
+            try:
+                blocks = uncommitted_changes(session.launch, self._lang)
+            except (Problem, OSError) as problem:
+                raise Problem(say(self._lang, "git_failed", core.short_line(str(problem), 300))) from None
+            frame = Notice(self._lang, "blue", say(self._lang, "changes"), session.name, "", [])
+            pages = [frame._replace(blocks=page) for page in paginate(blocks, frame)]
+            self._send_pages(pages, len(blocks[-1].text))
+
+        quoted = self._quoted_session()
+        sessions = [quoted] if quoted else self._candidates(self._rows())
+        if len({session.launch.folder for session in sessions}) == 1:
+            start_thread(self._guarded, functools.partial(show, sessions[0]))
+        else:
+            self._with_session(sessions, show)
+
+    def mute(self, arguments: str) -> None:
+        try:
+            seconds = core.start_mute(arguments or core.DEFAULT_MUTE)
+        except ValueError:
+            self._reply.conclude(say(self._lang, "mute_usage"))
+        else:
+            self._reply.conclude(say(self._lang, "muted", core.duration(seconds)))
+
+    def unmute(self, arguments: str) -> None:
+        core.MUTE_FILE.unlink(missing_ok=True)
+        self._reply.conclude(say(self._lang, "unmuted"))
+        self._state.outbox.wake()
+
+    def help(self, arguments: str) -> None:
+        lines = [f"{command.usage}  {say(self._lang, command.summary)}" for command in COMMANDS.values()]
+        self._reply.conclude(say(self._lang, "help"), plain("\n".join(lines)), plain(say(self._lang, "help_rest")))
+
+    # Words.
+
+    def _answer_request(self, request: Request) -> None:
+        """Words never approve. They answer a single question, or can become the reason for a refusal."""
+        reply, lang = self._reply, self._lang
+        reply.session, questions = request.event.session, core.questions_of(request.event.fields)
+
+        def decide(action: Action, field: str, done: str) -> None:
+            if request.decide(action, {field: [reply.text]}, CONFIRM_SECONDS):
+                if done:
+                    reply.conclude(done)
+            else:
+                reply.refuse(request.verdict.describe())
+
+        if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
+            raise Problem(say(lang, "card_is_open"))
+        if not questions:
+            self._offer(
+                "words_decide_nothing", [(say(lang, "deny_with_words"), lambda: decide(Action.DENY, "reason", ""))]
+            )
+        elif request.card and request.card.can_be_approved():
+            session = self._state.sessions.find(reply.session)
+            start_thread(
+                decide, Action.ALLOW, "text0", say(lang, "answered_with", session.name if session else "Claude")
+            )
+        else:
+            raise Problem(say(lang, "card_is_open"))
+
+    def _pass_to(self, session: Session) -> None:
+        for request in self._state.requests.of_session(session.id):
+            if request.message_id and len(core.questions_of(request.event.fields)) == 1:
+                self._answer_request(request)
+                return
+        self._state.courier.submit(session, self._reply)
+
+    def _pass_unquoted(self) -> None:
+        def is_asked(row: Row) -> bool:
+            if row.request:
+                return bool(row.request.message_id and core.questions_of(row.request.event.fields))
+            return row.activity is Activity.REPLY
+
+        rows = self._rows()
+        waiting = [row for row in rows if is_asked(row)]
+        if len(waiting) == 1 and waiting[0].request:
+            self._answer_request(waiting[0].request)
+        elif len(waiting) == 1 and waiting[0].session:
+            self._state.courier.submit(waiting[0].session, self._reply)
+        else:
+            self._with_session(self._candidates(rows), self._pass_to)
+
+    def _pass_words(self) -> None:
+        quoted = self._reply.message.quoted
+        for request in self._state.requests.waiting():
+            if request.message_id in quoted and self._owner.has(request.verdict.destination):
+                self._answer_request(request)
+                return
+        if session := self._quoted_session():
+            self._state.courier.submit(session, self._reply)
+        elif quoted:
+            raise Problem(say(self._lang, "unknown_card"))
+        else:
+            self._pass_unquoted()
+
+    def _carry_out(self) -> None:
+        reply = self._reply
+        if not reply.message.is_supported:
+            raise Problem(say(self._lang, "unsupported"))
+        reply.text = re.sub(FOREIGN_SLASH, "/", reply.text)
+        found = re.fullmatch(COMMAND, reply.text)
+        if found and (command := COMMANDS.get(found["name"].lower())):
+            command.run(self, found["arguments"] or "")
+        else:
+            self._pass_words()
+
+    def carry_out(self) -> None:
+        self._guarded(self._carry_out)
+
+
+class ChatCommand(NamedTuple):
+    usage: str
+    summary: str  # a key of WORDING
+    run: Callable[[Order, str], None]
+
+
+COMMANDS = {
+    "status": ChatCommand("/status", "help_status", Order.status),
+    "stop": ChatCommand("/stop", "help_stop", Order.stop),
+    "new": ChatCommand("/new [PROJECT] TEXT", "help_new", Order.new),
+    "diff": ChatCommand("/diff", "help_diff", Order.diff),
+    "mute": ChatCommand("/mute [30m|2h|1d]", "help_mute", Order.mute),
+    "unmute": ChatCommand("/unmute", "help_unmute", Order.unmute),
+    "help": ChatCommand("/help", "help_help", Order.help),
+}
 
 
 class Chat:
-    """One app: its long connection, its open cards and its sessions. Only an owner is obeyed."""
+    """One app's long connection. Only an owner is obeyed."""
 
-    def __init__(self, app: Destination, requests: Requests) -> None:
-        self.link = Link(app, self._handle, self._catch_up)
-        self.conversations = Conversations(requests.start_job)
-        self.apps: dict[str, Destination] = {}  # by source, since a project may name another owner
-        self.open_cards: list[ChatCard] = []
+    def __init__(self, app: Destination, state: State) -> None:
+        self.link = Link(app, self._handle, self._on_connect)
         self.lang = "zh"
-        self.paired = ""  # who sent the pairing code
-        self._pairing_code = ""
-        self._requests = requests
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._work_through_inbox, daemon=True).start()
+        self.trial: Destination | None = None  # an app that `setup` is trying out, and has not saved yet
+        self.pairing_code = ""
+        self._owners: dict[str, Owner] = {}  # by source, since a project may name another owner
+        self._state = state
+        self._replies: weakref.WeakValueDictionary[str, Reply] = weakref.WeakValueDictionary()  # that can be recalled
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
-    def update(self, app: Destination, message: Json) -> None:
-        is_new = not self.apps
-        self.apps = {**{source: each for source, each in self.apps.items() if is_still_named(each)}, app.source: app}
-        self.lang, self._pairing_code, self.paired = message["lang"], message.get("pairing_code", ""), ""
-        for name, session in message["sessions"].items():
-            self.conversations.remember(name, Session(**session))
-        self.link.need(app, message["network"])
-        if is_new:
-            self.link.start()
+    def start(self) -> None:
+        start_thread(self._work_through_inbox)
+        self.link.start()
+
+    def close(self) -> None:
+        self.link.close()
+        self._inbox.put(None)
+
+    def add_owner(self, owner: Owner) -> None:
+        self._owners = {**self._owners, owner.app.source: owner}
+        self.lang = owner.settings.lang
 
     def is_retired(self) -> bool:
         """An app that is no longer ours must be let go: another computer may be waiting for its events."""
-        return not (self.open_cards or self.conversations.has_replies() or any(map(is_still_named, self.apps.values())))
+        return not self.trial and not any(owner.is_still_named() for owner in self._owners.values())
 
-    def ask(self, request: Request, notice: Notice, app: Destination) -> None:
-        def attend() -> None:
-            try:
-                card.send_and_close()
-            finally:
-                self.open_cards.remove(card)
+    def _owner(self, open_id: object) -> Owner | None:
+        return next(
+            (each for each in self._owners.values() if each.app.owner == open_id and each.is_still_named()), None
+        )
 
-        card = request.card = ChatCard(request, notice, app)
-        self.open_cards.append(card)
-        self._requests.start_job(attend)
-
-    def _catch_up(self) -> None:
-        """Send what could not be sent, and close the cards of a server that died."""
-        apps = [app for app in self.apps.values() if app.owner and is_still_named(app)]
-        self._requests.start_job(lambda: core.flush_outbox(apps, successors=False))
+    def _work_through_inbox(self) -> None:
+        while job := self._inbox.get():
+            run_logged(job)
 
     def _handle(self, payload: Json) -> Json | None:
         """In the link's thread, so nothing here waits for the network."""
         kind, event = mapping(payload.get("header")).get("event_type"), mapping(payload.get("event"))
+        sender = mapping(event.get("sender"))
         if kind == "card.action.trigger":
-            return self._take_click(event)
-        sender, message = mapping(event.get("sender")), mapping(event.get("message"))
-        if kind == "im.message.receive_v1" and sender.get("sender_type") != "bot" and string(message.get("message_id")):
-            self._take_message(mapping(sender.get("sender_id")), message)
+            return self._take_click(string(mapping(event.get("operator")).get("open_id")), mapping(event.get("action")))
+        if kind == "im.message.receive_v1" and sender.get("sender_type") != "bot":
+            self._take_message(string(mapping(sender.get("sender_id")).get("open_id")), mapping(event.get("message")))
+        if kind == "im.message.recalled_v1":
+            self._take_recall(string(event.get("message_id")))
         return None
 
-    def _app_of(self, user: object) -> Destination | None:
-        return next((app for app in self.apps.values() if is_owner(user, app)), None)
-
-    def _take_click(self, event: Json) -> Json:
-        token, action, form = clicked(mapping(event.get("action")))
-        request = self._requests.find(token)
-        card = request.card if request else None
-        if not (is_owner(event.get("operator"), card.app) if card else self._app_of(event.get("operator"))):
+    def _take_click(self, open_id: str, action: Json) -> Json:
+        value, form = clicked(action)
+        token, requests = string(value.get("id")), self._state.requests
+        menu, verdict = self._state.menus.find(string(value.get("menu"))), requests.verdict(token)
+        app = None
+        if menu:
+            app = menu.app
+        elif verdict:
+            app = verdict.destination
+        owner = self._owner(open_id)
+        is_test_press = app is not None and app == self.trial and bool(open_id) and open_id == app.owner
+        # A request for the page is no app's, so its token is worth nothing here.
+        if not is_test_press and not (owner and (app is None or owner.has(app))):
             core.log("ignored a click that is not the owner's")
             return toast("error", say(self.lang, "not_owner"))
-        if card:
-            return card.click(action, form)
-        if request and request.ending:
-            return toast("warning", request.describe_ending())
-        return toast("warning", say(self.lang, "not_here", core.host_name()))
+        if menu:
+            return menu.press(value)
+        if (request := requests.find(token)) and request.card:
+            return request.click(value, form)
+        if verdict and verdict.ending:
+            return toast("warning", verdict.describe())
+        return toast("warning", say(self.lang, "card_lost" if "menu" in value else "not_here", core.host_name()))
 
-    def _take_message(self, sender: Json, message: Json) -> None:
-        pairing = self._pairing_code and is_still_named(self.link.app)
-        if pairing and same(message_text(message).lower(), self._pairing_code):
-            self._pairing_code, self.paired = "", string(sender.get("open_id"))
-            self._conclude(Reply(message, self.link.app, self.lang), say(self.lang, "paired"))
+    def _claim(self, message_id: str) -> bool | None:
+        """On disk, since Feishu may deliver a message again to the server after us. None if that fails."""
+        try:
+            core.open_private(core.MESSAGES / core.digest(message_id), "xb").close()
+        except OSError:
+            return False if (core.MESSAGES / core.digest(message_id)).exists() else None
+        return True
+
+    def _pair(self, open_id: str, message: Incoming) -> None:
+        assert self.trial
+        self._claim(message.id)
+        self.pairing_code, self.trial = "", self.trial._replace(owner=open_id)
+        notice = text_notice(self.lang, say(self.lang, "paired"))
+        self._state.outbox.add(OutboxEntry(notice, self.trial._replace(reply_to=message.id)))
+
+    def _take_message(self, open_id: str, fields: Json) -> None:
+        message = read_message(fields)
+        if not (message.id and open_id):
             return
-        if not (app := self._app_of(sender)):
+        if self.pairing_code and same(message.text.lower(), self.pairing_code):
+            self._pair(open_id, message)
+            return
+        if not (owner := self._owner(open_id)):
             core.log("ignored a message that is not the owner's")
             return
-        refusal = ""
-        try:  # on disk, since Feishu may deliver it again to the server after us
-            core.open_private(core.MESSAGES / core.digest(message["message_id"]), "xb").close()
-        except OSError:
-            if (core.MESSAGES / core.digest(message["message_id"])).exists():
-                return
-            refusal = say(self.lang, "unrecorded")
-        sent = str(message.get("create_time"))[:15]
-        if (delay := self.link.now() - int(sent) / 1000 if sent.isdecimal() else 0) > LATE_SECONDS:
-            refusal = say(self.lang, "arrived_late", core.duration(delay))
-        self._inbox.put(functools.partial(self._obey, Reply(message, app, self.lang), refusal))
+        if (is_first := self._claim(message.id)) is False:
+            return
+        reply = self._replies[message.id] = Reply(message, owner, self._state.outbox)
+        if is_first is None:
+            reply.refuse(say(reply.lang, "unrecorded"))
+        elif message.sent and (delay := self.link.now() - message.sent) > LATE_SECONDS:
+            reply.refuse(say(reply.lang, "arrived_late", core.duration(delay)))
+        else:
+            reply.if_we_die(say(reply.lang, "not_run", say(reply.lang, "interrupted")))
+            self._inbox.put(functools.partial(self._obey, reply))
 
-    def _work_through_inbox(self) -> NoReturn:
-        while True:
-            run_logged(self._inbox.get())
+    def _obey(self, reply: Reply) -> None:
+        if any(not (core.MESSAGES / core.digest(quoted)).exists() for quoted in reply.message.quoted):
+            # A quick reply can overtake Feishu's answer to the send, which is what names the card.
+            for sender in self._state.outbox.senders(reply.owner.app.app_id):
+                if sender.sending.acquire(timeout=core.REQUEST_SECONDS):
+                    sender.sending.release()
+        if reply.is_withdrawn:
+            reply.conclude_quietly()
+        else:
+            Order(reply, self._state).carry_out()
 
-    def _conclude(self, reply: Reply, line: str) -> None:
-        self._requests.start_job(functools.partial(reply.conclude, line))
+    def _take_recall(self, message_id: str) -> None:
+        self._claim(message_id)  # in case the message itself comes after this
+        if reply := self._replies.get(message_id):
+            reply.is_withdrawn = True
 
-    def _obey(self, reply: Reply, refusal: str) -> None:
-        command = re.fullmatch(r"(?is)/(mute|unmute)(?:\s+(.*))?", reply.text)
-        if command and not refusal:
-            self._conclude(reply, self._switch_mute(command[1].lower(), command[2] or core.DEFAULT_MUTE))
-        elif not command and not reply.quoted:
-            self._conclude(reply, say(reply.lang, "hint"))
-        elif why := refusal or self._pass_on(reply):
-            self._conclude(reply, say(reply.lang, "not_run", why))
+    def note_chat(self, app: Destination, chat_id: str) -> None:
+        """Feishu names the owner's chat in its answer to each send."""
+        path = CHATS / core.fingerprint(app)
+        if chat_id and core.read_state(path).get("chat_id") != chat_id:
+            core.write_state(path, {"chat_id": chat_id, "heard": self.link.now() - 5})
 
-    def _pass_on(self, reply: Reply) -> str:
-        """Returns why not. Words to a waiting card are no decision, and would be stale by the time they ran."""
-        if any(card.message_id == reply.quoted[0] and card.waits for card in list(self.open_cards)):
-            return say(reply.lang, "card_is_open")
-        return self.conversations.submit(reply) if reply.text else say(reply.lang, "not_text")
+    def _on_connect(self) -> None:
+        self._state.outbox.wake()
+        for owner in {core.fingerprint(owner.app): owner for owner in self._owners.values()}.values():
+            if chat := core.read_state(CHATS / core.fingerprint(owner.app)):
+                start_thread(self._catch_up, owner, chat)
 
-    def _switch_mute(self, command: str, length: str) -> str:
+    def _catch_up(self, owner: Owner, chat: Json) -> None:
+        """Take what was sent while nobody listened. Those that were heard before have been claimed."""
+        app, lang, now = owner.app._replace(network=self.link.app.network), owner.settings.lang, self.link.now()
+        since = max(core.number(chat.get("heard")), now - core.DAY)
         try:
-            if command == "mute":
-                return say(self.lang, "muted", core.start_mute(length))
-            core.MUTE_FILE.unlink(missing_ok=True)
-        except ValueError:
-            return say(self.lang, "mute_usage")
+            for open_id, message in history(app, string(chat.get("chat_id")), since, lang):
+                self._take_message(open_id, message)
+        except MissingScope as problem:
+            if not chat.get("knows_of_scope"):
+                core.write_state(CHATS / core.fingerprint(app), {**chat, "knows_of_scope": True})
+                self._state.outbox.add(OutboxEntry(text_notice(lang, say(lang, "cannot_catch_up", problem)), app))
         except (Problem, OSError) as problem:
-            return say(self.lang, "not_run", problem)
-        self._catch_up()
-        return say(self.lang, "unmuted")
+            core.log(f"cannot fetch missed messages: {problem}")
+        else:
+            core.write_state(CHATS / core.fingerprint(app), {**chat, "heard": now - 5})
 
 
-# --- 12. Server ------------------------------------------------------------------------------------------------------
+# --- 18. Server -------------------------------------------------------------------------------------------------------
 
-LINGER_SECONDS = 20  # after the last request, to tell a late click what happened
-CLOSING_SECONDS = 4  # for cards to lose their buttons when we are stopped
-ENDINGS = ("answered", "unsure", "terminal", "keyboard", "expired", "gone")
+TICK_SECONDS = 10
+REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes their cards
+LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
+CLOSING_SECONDS = 4  # for what is under way when the server leaves
+MAX_PROJECTS = 50
+MAX_MESSAGE_BYTES = 2 * core.MAX_EVENT_BYTES
+PRESS_SECONDS = 600
+CONNECT_SECONDS = 25
 
 
 def installed_version() -> list[float]:
-    return [core.modified(Path(script)) for script in (core.SCRIPT, str(core.SERVER_SCRIPT))]
+    return [core.modified(Path(script)) for script in (core.SCRIPT, core.SERVER_SCRIPT)]
 
 
-def serve_in_thread(server: socketserver.BaseServer) -> None:
-    # It is never shut down, only ended with the process, so it need not wake to check.
-    threading.Thread(target=server.serve_forever, args=[core.DAY], daemon=True).start()
+def is_newer(header: Json) -> bool:
+    def version(text: object) -> list[int]:
+        return [int(part) for part in re.findall("[0-9]{1,9}", string(text))]
+
+    theirs = core.number(header.get("protocol")), version(header.get("version"))
+    return theirs > (core.PROTOCOL, version(core.__version__))
 
 
-class HookHandler(socketserver.BaseRequestHandler):
-    server: Server
+def take_server_lock() -> IO[bytes]:
+    """The server before us may be just leaving. Raises Problem if it stays."""
+    file = core.open_private(core.STATE / "server.lock", "ab")
+    patience = Deadline(time.time() + 2 * CLOSING_SECONDS)
+    while not core.lock(file, wait=False):
+        status = core.ask_server({"do": "status"})
+        is_outdated = core.number(status.get("protocol")) < core.PROTOCOL
+        # One from before protocol 3 cannot pass its waiting requests on, so it stays until they have ended.
+        if not patience.left() or (status and (not is_outdated or status.get("waiting"))):
+            raise Problem("the server is already running")
+        if status:
+            core.ask_server({"do": "stop"})
+        time.sleep(0.02)
+    return file
 
-    def handle(self) -> None:
-        self.request.settimeout(START_SECONDS)
-        message = receive_line(self.request)
+
+class Trial:
+    """`setup --app` at work. Nothing is saved until the owner's press has come all the way."""
+
+    def __init__(self, peer: Peer, chat: Chat, state: State, settings: Settings) -> None:
+        self._peer, self._chat, self._state, self._settings = peer, chat, state, settings
+        self._has_left = threading.Event()
+
+    def _watch_peer(self) -> None:
+        for _ in self._peer.lines():
+            pass
+        self._has_left.set()
+
+    def _wait(self, condition: Callable[[], object], seconds: float) -> bool:
+        return wait_until(lambda: condition() or self._has_left.is_set(), seconds) and bool(condition())
+
+    def _pair(self) -> None:
+        """An open_id is valid in one app only, so the one way to learn it is to hear from its user."""
+        self._chat.pairing_code = random_code()
+        self._peer.tell_json({"pairing_code": self._chat.pairing_code})
+        if not self._wait(lambda: self._chat.trial and self._chat.trial.owner, PRESS_SECONDS):
+            raise Problem("The code did not arrive.")
+
+    def _await_press(self, app: Destination) -> None:
+        lang, welcome = self._settings.lang, core.welcome_notice(self._settings)._replace(awaited=True)
+        pressed = threading.Event()
+
+        def closed(outcome: str, colour: str, *blocks: Block) -> Notice:
+            headline = f"{say(lang, outcome)} · {welcome.headline}"
+            return welcome._replace(headline=headline, colour=colour, blocks=[*blocks, *welcome.blocks])
+
+        def press(value: Json) -> Json:
+            pressed.set()
+            return {**toast("success", "✓"), **new_card(closed("was_confirmed", "green"))}
+
+        test_button = callback_button(say(lang, "press"), self._state.menus.add(app, press), "primary_filled")
+        results: list[Delivery | Problem] = []
+
+        def send() -> None:
+            try:
+                results.append(core.deliver_now(welcome._replace(controls=(test_button,)), app))
+            except Problem as problem:
+                results.append(problem)
+
+        start_thread(send)  # a quick press can overtake Feishu's answer
+        self._wait(lambda: results or pressed.is_set(), 5 * core.REQUEST_SECONDS)
+        if results and isinstance(results[0], Problem):
+            raise results[0]
+        self._peer.tell_json({"is_sent": True})
+        if not self._wait(pressed.is_set, PRESS_SECONDS):
+            if results and isinstance(results[0], Delivery):
+                unfinished = closed("was_over", "grey", plain(say(lang, "setup_over")))
+                self._state.outbox.add(OutboxEntry(unfinished, app._replace(replaces=results[0].message_id)))
+            raise Problem("No press arrived.")
+
+    def run(self, app: Destination) -> None:
+        chat = self._chat
+        start_thread(self._watch_peer)
         try:
-            self._obey(message)
-        except Problem as problem:
-            send_line(self.request, {"error": str(problem)})
-
-    def _obey(self, message: Json) -> None:
-        server, order = self.server, message.get("do")
-        if order in ("status", "stop"):
-            send_line(self.request, server.status())
-            if order == "stop":
-                server.stop()
-            return
-        with server.requests.changed:
-            server.requests.changed.notify()
-            if server.is_leaving():
-                return  # the caller then starts the next server
-            if message.get("protocol") != PROTOCOL:
-                raise Problem("a server of another version is still answering earlier requests")
-            server.last_used = time.monotonic()
-            chat = server.chat_for(message) if "app" in message else None
-            page = server.page_for(Address(*message["address"])) if "address" in message else ""
-            if order != "register":
-                send_line(self.request, {"page": page})
-                return
-            server.requests.add(request := Request(message, self.request))
-        self._attend(request, page, chat, message)
-
-    def _attend(self, request: Request, page: str, chat: Chat | None, message: Json) -> None:
-        ending = ""
-        try:
-            request.tell_hook({"page": page, "token": request.token})
-            self.request.settimeout(None)
-            if chat:
-                core.mark(core.LAST_CARD)
-                chat.ask(request, core.notice_from(message["notice"]), Destination(**message["app"]))
-            message.clear()
-            ending = string(receive_line(self.request).get("ending"))
+            chat.lang = self._settings.lang
+            await_link(chat.link)
+            if not app.owner:
+                self._pair()
+            assert chat.trial
+            self._await_press(chat.trial)
+            self._peer.tell_json({"owner": chat.trial.owner})
+            self._has_left.wait(core.START_SECONDS)  # it saves the app meanwhile
         finally:
-            self.server.last_used = time.monotonic()
-            self.server.requests.end(request, ending if ending in ENDINGS else "gone")
+            chat.trial, chat.pairing_code = None, ""
+
+
+def await_link(link: Link) -> None:
+    wait_until(lambda: link.connected or link.problem, CONNECT_SECONDS)
+    if not link.connected:
+        raise Problem(f"The long connection failed: {link.problem or LET_THROUGH}")
 
 
 class Server(socketserver.ThreadingUnixStreamServer):
-    """The hook socket, with a page listener for each address and a chat for each app that a hook has asked for."""
+    """Each connection has a thread, which sees its event through from beginning to end."""
 
     daemon_threads = True
     request_queue_size = 512
 
     def __init__(self) -> None:
-        self.requests = Requests()
-        self.last_used = time.monotonic()
-        self._pages: dict[tuple[str, int], PageServer] = {}
+        self._server_lock = take_server_lock()
+        self._version, self._sandbox = installed_version(), core.sandbox_id()
+        self._started = self._last_used = time.monotonic()
+        self._lock, self._leaving = threading.Lock(), threading.Lock()
+        self._unsaved = Counter()  # events that we have taken, and whose cards are not on disk yet
+        self._under_way = Counter()
+        self._pages = Pages()
         self._chats: dict[tuple[str, str], Chat] = {}
-        self._version = installed_version()
-        self._leaving = False
-        self._lock = core.open_private(core.STATE / "server.lock", "ab")
-        for _ in range(20):  # the one before us may be just leaving
-            if core.lock(self._lock, wait=False):
-                break
-            time.sleep(0.05)
-        else:
-            raise Problem("the server is already running")
-        os.chdir(core.STATE)
+        self._projects: dict[tuple[Path, core.NetworkSettings], Settings] = {}  # the latest last
+        outbox = Outbox(self._note_sent)
+        sessions = Sessions(outbox)
+        requests = Requests(outbox, self.page_for, self._unsaved)
+        self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
+        os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
         os.umask(0o177)
-        core.remove(SOCKET_NAME)
-        super().__init__(SOCKET_NAME, HookHandler)
+        core.remove(core.SOCKET_NAME)
+        super().__init__(core.SOCKET_NAME, socketserver.BaseRequestHandler)
         os.umask(0o077)
+        self._socket_id = self._current_socket_id()
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts at 256
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+        sys.setswitchinterval(0.001)  # so that one session's long text does not slow the others
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(error := sys.exc_info()[1], OSError):
-            core.log(f"the server could not serve a hook: {type(error).__name__}")  # its message might hold a key
+    def _current_socket_id(self) -> int | None:
+        try:
+            return (core.STATE / core.SOCKET_NAME).stat().st_ino
+        except OSError:
+            return None
+
+    # Destinations.
 
     def page_for(self, address: Address) -> str:
-        if not (listener := self._pages.get(address[:2])):
-            try:
-                listener = self._pages[address[:2]] = PageServer(address, self.requests)
-            except (OSError, TypeError) as error:
-                raise Problem(
-                    f"the page cannot listen on {address.host}, port {address.port} ({error}): "
-                    "check CALLBACK_SERVER_HOST and CALLBACK_SERVER_PORT"
-                ) from None
-            listener.exposed = address.exposed
-            serve_in_thread(listener)
-        listener.exposed = listener.exposed or address.exposed  # one tunnel reaches every request on its port
-        return address.page(listener.server_address[1])
+        return self._pages.open(address, self.state.requests)
 
-    def chat_for(self, message: Json) -> Chat:
-        app = Destination(**message["app"])
-        if not (chat := self._chats.get((app.url, app.app_id))):
-            chat = self._chats[app.url, app.app_id] = Chat(app, self.requests)
-        chat.update(app, message)
+    def _chat_for(self, app: Destination, owner: Owner | None) -> Chat:
+        """Without an owner, the app is on trial."""
+        with self._lock:
+            is_new = (app.url, app.app_id) not in self._chats
+            if is_new:
+                self._chats[app.url, app.app_id] = Chat(app, self.state)
+            chat = self._chats[app.url, app.app_id]
+            if owner:
+                chat.add_owner(owner)
+            else:
+                chat.trial = app
+        if is_new:
+            chat.start()
+        else:
+            chat.link.wake(app)
         return chat
 
+    def note_settings(self, settings: Settings) -> Chat | None:
+        with self._lock:
+            self._projects.pop((settings.project, settings.network), None)
+            self._projects[settings.project, settings.network] = settings
+            if len(self._projects) > MAX_PROJECTS:
+                del self._projects[next(iter(self._projects))]
+        if settings.app:
+            return self._chat_for(settings.app, Owner(settings.app, settings))
+        return None
+
+    def _note_sent(self, destination: Destination, result: Delivery) -> None:
+        if chat := self._chats.get((destination.url, destination.app_id)):
+            chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
+            if not destination.follows_up:
+                chat.note_chat(destination, result.chat_id)
+
+    def _adopt(self, candidates: list[Settings]) -> None:
+        is_young = time.monotonic() < self._started + REGISTER_SECONDS
+        self.state.outbox.adopt(candidates, "[!_]*.json" if is_young else "*.json")
+
+    # Events.
+
+    def _send_when_due(self, card: core.PendingCard) -> None:
+        entry, session = card.entry, self.state.sessions.find(card.event.session)
+        question = None
+        if session and card.event.takes_replies and card.plan.topic is not core.Topic.DIALOG:
+            session.last_answer = entry.notice
+            if card.plan.topic is core.Topic.QUESTION:
+                session.add_question(question := Question(entry.notice, card.watch))
+                entry.on_end = functools.partial(session.note_question_card, question)
+        if not card.hold():
+            return
+        book = None
+        if card.event.takes_replies:
+            entry.notice, book = with_earlier_pages(entry.notice, self.state.menus, entry.destination)
+        if question:
+            question.notice, question.book = entry.notice, book
+        self.state.outbox.add(entry)
+
+    def _send_plain_card(self, event: HookEvent) -> None:
+        if card := core.prepare_card(event):
+            start_thread(self._send_when_due, card)
+
+    def _take_request(self, event: HookEvent, peer: Peer, token: str, seconds: float) -> None:
+        request, is_new = self.state.requests.register(event, peer, token, seconds)
+
+        def attend() -> None:
+            try:
+                request.attend(self._send_plain_card)
+            finally:
+                self.state.requests.forget(request)
+
+        if is_new:
+            start_thread(attend)
+        request.listen_to(peer)
+
+    def _take_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
+        bridge = Bridge(peer, event, umask)
+        peer.tell(f"wait {20 * core.DAY} -")
+        self.state.sessions.add_bridge(bridge)
+        bridge.send({"do": "report"})
+        self._adopt([event.settings])
+        for _ in peer.lines():  # it only confirms that it has passed an order on
+            pass
+        self.state.sessions.remove_bridge(bridge)
+
+    def _take_report(self, report: HookEvent, peer: Peer) -> None:
+        session = self.state.sessions.note_report(report)
+        peer.dismiss()
+        if not session:
+            return
+        for request in self.state.requests.of_session(session.id):  # its dialog may just have closed
+            request.changed.set()
+        if session.questions and report.field("about") == "turn.start":
+            time.sleep(core.CATCH_UP_SECONDS)  # the transcript tells who began the turn
+            session.close_answered_questions()
+
+    def _in_context(self, event: HookEvent, umask: int) -> HookEvent:
+        """The event, with what only the server knows about it."""
+        event = event._replace(takes_replies=bool(event.settings.app))
+        if not event.session:
+            return event
+        session = self.state.sessions.note_event(event, umask)
+        return event._replace(from_chat=event.from_chat or session.is_chat_turn)
+
+    def _has_card_of_its_own(self, event: HookEvent) -> bool:
+        is_about_request = event.field("notification_type") == "permission_prompt"
+        return is_about_request and bool(self.state.requests.of_session(event.session))
+
+    def _take_card_event(self, event: HookEvent, peer: Peer) -> None:
+        with self._under_way:
+            with self._unsaved:
+                peer.dismiss()
+                if self._has_card_of_its_own(event):
+                    core.log("no card: the permission request has its own", event)
+                    return
+                card = core.prepare_card(event)
+            if card and card.is_held:
+                start_thread(self._send_when_due, card)
+            elif card:
+                self._send_when_due(card)
+            if session := self.state.sessions.find(event.session):
+                session.close_answered_questions()
+                if event.name == "SessionEnd" and (bridge := session.bridge):  # its process may go on with another
+                    threading.Timer(1, bridge.send, [{"do": "report"}]).start()
+            self.state.outbox.wake(Outcome.BROKEN)  # the user may have mended it since
+            self._adopt([event.settings])
+            core.prune_state()
+
+    def _take_envelope(self, envelope: Json, peer: Peer) -> None:
+        event = core.parse_event(envelope)
+        if event.name == "ModReport":
+            self._take_report(event, peer)
+            return
+        self.note_settings(event.settings)
+        if event.name == "ModBridge" and event.settings.destination:
+            self._take_bridge(event, peer, envelope["umask"])
+            return
+        event = self._in_context(event, envelope["umask"])
+        may_wait = event.name == "PermissionRequest" and envelope["waits"] and event.settings.destination
+        if may_wait and (seconds := seconds_to_wait(event)):
+            self._take_request(event, peer, string(envelope.get("token")), seconds)
+        else:
+            self._take_card_event(event, peer)
+
+    def _take_event(self, header: Json, peer: Peer) -> None:
+        """A hook that gets no word at all starts the next server."""
+        if is_newer(header):
+            script = os.fsdecode(bytes.fromhex(string(header.get("script"))))
+            self.hand_over(os.path.join(os.path.dirname(script), "callback_server.py"), peer)
+        if installed_version() != self._version:
+            self.hand_over(core.SERVER_SCRIPT, peer)
+        if header.get("protocol") != core.PROTOCOL:
+            peer.tell("work")
+            return
+        envelope = marshal.loads(peer.reader.read(min(header["size"], MAX_MESSAGE_BYTES)))
+        if envelope["sandbox"] != self._sandbox:  # its processes and files are not those that we see
+            peer.tell("work")
+            return
+        try:
+            self._take_envelope(envelope, peer)
+        except Exception as error:
+            core.log(f"no card: {core.describe_error(error)}")
+            peer.dismiss()
+
+    # Orders from the command line, and from the server before us.
+
     def status(self) -> Json:
-        with self.requests.changed:
-            self.requests.changed.notify()
-            pages = [Address(host, 0, "").page(page.server_address[1]) for (host, _), page in self._pages.items()]
-            apps = {
-                chat.link.app.app_id: {"up": chat.link.connected, "problem": chat.link.problem, "paired": chat.paired}
-                for chat in self._chats.values()
-            }
-            return {"pid": os.getpid(), "waiting": len(self.requests.waiting), "pages": pages, "apps": apps}
+        with self._lock:
+            links = [chat.link for chat in self._chats.values()]
+        events, now, senders = self._under_way.count, time.monotonic(), self.state.outbox.senders()
+        sending = [each for sender in senders if not sender.failure for each in list(sender.entries) if each.due <= now]
+        return {
+            "protocol": core.PROTOCOL,
+            "pid": os.getpid(),
+            "waiting": len(self.state.requests.waiting()),
+            "under_way": events + sum(each.notice.awaited or not core.muted_until() for each in sending),
+            "pages": self._pages.urls(),
+            "apps": {link.app.app_id: {"up": link.connected, "problem": link.problem} for link in links},
+            "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
+        }
 
-    def _is_idle(self) -> bool:
-        return not self.requests.waiting and not self.requests.jobs
+    def take_sessions(self, order: Json) -> None:
+        """From the server before us: they exist only in memory. 0.2.0 sends the same, but for a few fields."""
+        for session_id, fields in mapping(order.get("sessions")).items():
+            if fields.get("sandbox", self._sandbox) != self._sandbox:
+                continue
+            launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
+            transcript = Path(launch.transcript)
+            if fields.get("id", session_id) != session_id:  # 0.2.0 describes a session by its fork
+                transcript = transcript.with_name(f"{session_id}.jsonl")
+            launch = launch._replace(transcript=str(transcript), pid=max(launch.pid, 0))
+            project, script = Path(fields.get("project", launch.folder)), fields.get("script", core.SCRIPT)
+            settings = Settings(project, launch.environment, script)
+            self.state.sessions.add(session_id, launch, settings)
+            self.note_settings(settings)
+            self._adopt([settings])
 
-    def is_leaving(self) -> bool:
-        return self._leaving or (self._is_idle() and installed_version() != self._version)
+    def _connect(self, settings: Settings) -> Json:
+        if chat := self.note_settings(settings):
+            await_link(chat.link)
+            return {}
+        return {"page": self.page_for(Address.of(settings))}
 
-    def _is_needed(self, linger: float) -> bool:
-        awaits_replies = bool(self._chats) and core.age(core.MARKS / core.LAST_CARD) < core.DAY
-        return not self._is_idle() or awaits_replies or time.monotonic() < self.last_used + linger
+    def _try_app(self, order: Json, settings: Settings, peer: Peer) -> Json:
+        app = Destination(*order["app"])._replace(network=settings.network)
+        with self._under_way:
+            Trial(peer, self._chat_for(app, None), self.state, settings).run(app)
+        return {}
+
+    def _obey(self, order: Json, peer: Peer) -> Json:
+        name = order.get("do")
+        if name == "stop":
+            peer.tell_json(self.status())
+            self.stop()
+        if name == "listen":
+            self.take_sessions(order)
+        if name == "wake":
+            self.state.outbox.wake()
+        if name == "sessions":
+            lang = string(order.get("lang"))
+            rows = status_rows(self.state.sessions, self.state.requests, None)
+            return {"text": status_text(rows, status_notes(self.state.outbox, lang), lang)}
+        if name not in ("connect", "try_app"):
+            return self.status()
+        settings = Settings(Path(order["project"]), order["environment"], order["script"])
+        if name == "connect":
+            return self._connect(settings)
+        return self._try_app(order, settings, peer)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        request.settimeout(core.START_SECONDS)
+        with request.makefile("rb") as reader:
+            peer, header = Peer(request, reader), core.parse_object(reader.readline(MAX_MESSAGE_BYTES))
+            if not header or self._leaving.locked():
+                return
+            if header.get("do") != "status":
+                self._last_used = time.monotonic()
+            if header.get("do") == "event":
+                self._take_event(header, peer)
+                return
+            try:
+                peer.tell_json(self._obey(header, peer))
+            except Problem as problem:
+                peer.tell_json({"error": str(problem)})
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(error := sys.exc_info()[1], (OSError, EOFError)):
+            core.log(f"the server could not serve a hook: {type(error).__name__}")  # its message might hold a key
+
+    # Its lifetime.
+
+    def _stop_listening(self) -> None:
+        self._leaving.acquire()  # for good: a second caller waits here for the end of the process
+        if self._current_socket_id() == self._socket_id:
+            core.remove(core.STATE / core.SOCKET_NAME)
+
+    def _exit(self) -> NoReturn:
+        for session in self.state.sessions.all():
+            if session.run:
+                session.run.leave_running()
+        os._exit(0)
+
+    def _finish_sends(self) -> None:
+        """And begin no other, so that the next server neither loses a card nor repeats one."""
+        patience = Deadline(time.time() + CLOSING_SECONDS)
+        wait_until(lambda: not self._unsaved.count, patience.left())
+        for sender in self.state.outbox.senders():
+            sender.sending.acquire(timeout=patience.left())
+
+    def hand_over(self, script: str, caller: Peer | None = None) -> NoReturn:
+        """Start a successor, and tell it our sessions. Hooks and bridges find it by themselves."""
+        self._stop_listening()
+        if caller:
+            caller.hang_up()
+        self._finish_sends()
+        sessions = {
+            each.id: {**each.launch._asdict(), "project": str(each.settings.project), "script": each.settings.script}
+            for each in self.state.sessions.all()
+            if not each.is_new
+        }
+        if os.path.isfile(script):
+            with contextlib.suppress(OSError):
+                reader, writer = os.pipe()
+                core.spawn_server(script, {0: reader})
+                os.close(reader)
+                with open(writer, "wb") as pipe:
+                    pipe.write(json.dumps({"do": "listen", "sessions": sessions}).encode())
+        self._exit()
 
     def stop(self) -> NoReturn:
-        """Leave waiting requests to the terminal."""
-        with self.requests.changed:
-            self._leaving = True
-            for request in self.requests.waiting.values():
-                request.dismiss_hook()
-        patience = Deadline(time.time() + CLOSING_SECONDS)
-        while any(chat.open_cards for chat in self._chats.values()) and patience.left():
-            time.sleep(0.02)
-        core.remove(SOCKET_NAME)
-        if any(chat.conversations.has_replies() for chat in self._chats.values()):
-            start_tidying(str(core.HOME))
-        os._exit(0)
+        """Leave waiting requests to the terminal, and tell those who wait for a reply to run."""
+        self._stop_listening()
+        state = self.state
+        for bridge in state.sessions.bridges():
+            bridge.peer.tell("done")
+        for request in state.requests.waiting():
+            request.close(Ending.STOPPED)
+        for session in state.sessions.all():
+            for reply in list(session.replies):
+                reply.say_last_words()
 
-    def _hand_over(self) -> NoReturn:
-        """After an upgrade, start the new version and tell it our sessions, which exist only in memory."""
-        core.remove(SOCKET_NAME)
-        for page in self._pages.values():
-            page.server_close()
-        self._lock.close()
-        for chat in self._chats.values():
-            for app in chat.apps.values():
-                fields = {**chat_fields(app, chat.lang), "sessions": chat.conversations.sessions()}
-                run_logged(functools.partial(order_server, {"do": "listen", **fields}))
-        os._exit(0)
+        def is_done() -> bool:
+            is_sending = any(sender.entries and not sender.failure for sender in state.outbox.senders())
+            return not state.requests.all() and not is_sending
 
-    def run(self, linger: float) -> NoReturn:
-        """Serve until `linger` seconds after the last request and, for an app, a day after the last card."""
+        wait_until(is_done, CLOSING_SECONDS)
+        self._finish_sends()
+        self._exit()
+
+    def _is_needed(self) -> bool:
+        state = self.state
+        if time.monotonic() < self._last_used + LINGER_SECONDS or core.age(core.MARKS / core.LAST_CARD) < core.DAY:
+            return True
+        if self._under_way.count or state.requests.all() or state.outbox.entries():
+            return True
+        if any(record.get("held") for record in map(core.read_state, core.OUTBOX.glob("*.json"))):
+            return True
+        records = open_clients()
+        return any(each.channel or each.replies or each.is_open(records) for each in state.sessions.all())
+
+    def _tidy(self) -> None:
+        for session in self.state.sessions.all():
+            if session.run:
+                session.run.close_if_idle()
+            session.close_answered_questions()
+        with self._lock:
+            projects = list(self._projects.values())[::-1]
+            for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
+                self._chats.pop(key).close()
+        if self.state.outbox.entries() or any(core.OUTBOX.glob("*.json")):  # the user may have mended their settings
+            self._adopt([settings.reread() for settings in projects])
+        core.prune(FILES, FILE_SECONDS, 2000)
+        core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
+
+    def run(self, *, leaves_when_idle: bool) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: threading.Thread(target=self.stop).start())
-        serve_in_thread(self)
-        with self.requests.changed:
-            while self._leaving or ((needed := self._is_needed(linger)) and not self.is_leaving()):
-                self.requests.changed.wait(None if not self._is_idle() else 60 if self._chats else 2)
-                for key in [key for key, chat in self._chats.items() if not self._leaving and chat.is_retired()]:
-                    self._chats.pop(key).link.close()
-            self._leaving = True
-        if needed and self._chats and all(installed_version()):
-            self._hand_over()
-        self.stop()
+            signal.signal(number, lambda *_: start_thread(self.stop))
+        start_thread(self.serve_forever, core.DAY)  # it ends with the process, so need not wake to check
+        time.sleep(min(REGISTER_SECONDS, TICK_SECONDS))
+        while True:
+            if self._current_socket_id() != self._socket_id:  # the state folder was deleted: nobody can reach us
+                self._stop_listening()
+                self._exit()
+            if installed_version() != self._version:
+                self.hand_over(core.SERVER_SCRIPT)
+            run_logged(self._tidy)
+            if leaves_when_idle and not self._is_needed():
+                self._stop_listening()
+                self._finish_sends()
+                self._exit()
+            time.sleep(TICK_SECONDS)
 
 
-# --- 13. App set-up --------------------------------------------------------------------------------------------------
+# --- 19. Plugin -------------------------------------------------------------------------------------------------------
 
-PRESS_SECONDS = 600
-CONNECT_SECONDS = 25
+OLDEST_CLIENT_WITH_PLUGINS = (2, 1, 157)
+MANIFEST = {
+    "name": core.PLUGIN_NAME,
+    "version": core.__version__,
+    "description": "claude-notify: Feishu/Lark cards when Claude needs you, and your replies from the phone",
+    "author": {"name": "claude-notify"},
+}
+# An event name that a client does not know fails the whole module. `session.*` is how 2.1.287 can load a hook for
+# `session.state`, which it lacks.
+MOD = """\
+// Written by claude-notify's install command. It relays between Claude Code and the server, and decides nothing.
+const BRIDGE = BRIDGE_COMMAND
+const REPORT = REPORT_COMMAND
+let turnId
+let isListening = false
+let reports = Promise.resolve()
+
+async function sendReport($, fields) {
+  const mode = await $.state.get({ plugin: 'engine', key: 'mode' })
+  const state = { session_id: await $.session.id(), cwd: await $.session.root(), turn_id: turnId }
+  const report = { hook_event_name: 'ModReport', ...state, permission_mode: mode.value, ...fields }
+  await $.process.run(['/bin/sh', '-c', REPORT], { stdin: JSON.stringify(report) })
+}
+
+// In order, and never in Claude Code's way.
+function report($, fields) {
+  if (isListening) reports = reports.then(() => sendReport($, fields)).catch(() => {})
+}
+
+async function carryOut($, order) {
+  if (order.session && order.session !== (await $.session.id())) throw new Error('the conversation has changed')
+  if (order.do === 'submit') return { drop: (await $.prompt.submit({ text: order.text, asUser: true })).drop }
+  if (order.do === 'command') return $.command.run({ command: order.command, args: order.args })
+  if (order.do === 'commands') return $.command.list()
+  if (order.do === 'abort') return $.turn.abort({ turnId })
+  if (order.do === 'stopTask') return $.tool.call({ tool: 'TaskStop', task_id: order.task })
+}
+
+async function obey($, order) {
+  try {
+    report($, { id: order.id, answer: { result: await carryOut($, order) } })
+  } catch (error) {
+    report($, { id: order.id, answer: { error: String(error) } })
+  }
+}
+
+async function listen($) {
+  const env = { CLAUDE_PROJECT_DIR: await $.session.root() }
+  const input = JSON.stringify({ hook_event_name: 'ModBridge' })
+  let unread = ''
+  isListening = true
+  for await (const { stream, text } of $.process.spawn({ argv: ['/bin/sh', '-c', BRIDGE], env, input })) {
+    if (stream !== 'stdout') continue
+    const lines = (unread + text).split('\\n')
+    unread = lines.pop()
+    for (const line of lines) void obey($, JSON.parse(line))
+  }
+  isListening = false
+}
+
+export function register(on) {
+  on('session.start', async ($, e, next) => {
+    const started = await next(e)
+    if (e.isInteractive) listen($).catch(() => {})
+    return started
+  })
+  on('session.*', { status: ['busy', 'idle'] }, ($, e, next) => {
+    report($, { about: 'status' })
+    return next(e)
+  })
+  on('state.set', { plugin: 'engine', key: 'mode' }, ($, e, next) => {
+    report($, { about: 'mode', permission_mode: e.value })
+    return next(e)
+  })
+  on('turn.start', ($, e, next) => {
+    if (e.agentId === undefined) {
+      turnId = e.turnId
+      report($, { about: 'turn.start' })
+    }
+    return next(e)
+  })
+  on('turn.complete', ($, e, next) => {
+    if (e.agentId === undefined) {
+      turnId = undefined
+      report($, { about: 'turn.complete' })
+    }
+    return next(e)
+  })
+}
+"""
+
+
+def mod_text() -> str:
+    def command(argument: str) -> str:  # a mod's children are not told which Claude Code they belong to
+        return json.dumps(f"export CLAUDE_PID=$PPID; {core.shell_command(argument)}")
+
+    commands = {"BRIDGE_COMMAND": command("--bridge"), "REPORT_COMMAND": command("--report")}
+    return re.sub("|".join(commands), lambda name: commands[name[0]], MOD)
+
+
+def plugin_files(hooks: dict[str, Json]) -> dict[Path, str]:
+    registered = {
+        "hooks": {event: [{"hooks": [entry]}] for event, entry in hooks.items()},
+        "modules": ["./register.js"],
+    }
+    return {
+        core.PLUGIN / ".claude-plugin" / "plugin.json": json.dumps(MANIFEST, indent=2) + "\n",
+        core.PLUGIN / "hooks" / "register.js": mod_text(),
+        core.PLUGIN_HOOKS: json.dumps(registered, indent=2) + "\n",
+    }
+
+
+def client_version(settings: Settings) -> tuple[int, ...]:
+    """() if there is no Claude Code to ask."""
+    import subprocess
+
+    if not (program := claude_program(settings["CLAUDE_COMMAND"], os.environ)):
+        return ()
+    try:
+        done = subprocess.run([*program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    if found := re.match(rb"\s*([0-9]+)\.([0-9]+)\.([0-9]+)", done.stdout):
+        return tuple(map(int, found.groups()))
+    return ()
+
+
+# --- 20. App set-up ---------------------------------------------------------------------------------------------------
+
+READ_SCOPE = "im:message:readonly"  # for files, recalls and missed messages
 # In place of the 35 or so scopes that a new app would get, which include editing documents.
+SCOPES_NEEDED = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
+EVENTS_NEEDED = ["im.message.receive_v1", "im.message.recalled_v1"]
 APP_RIGHTS = {
     "preset": False,
-    "scopes": {"tenant": ["im:message:send_as_bot", "im:message.p2p_msg:readonly"]},
-    "events": {"items": {"tenant": ["im.message.receive_v1"]}},
+    "scopes": {"tenant": SCOPES_NEEDED},
+    "events": {"items": {"tenant": EVENTS_NEEDED}},
     "callbacks": {"items": ["card.action.trigger"]},
 }
 CONSOLE_STEPS = (
-    "In the developer console, the app needs the bot capability; the scopes im:message:send_as_bot and "
-    "im:message.p2p_msg:readonly; the event im.message.receive_v1 and the callback card.action.trigger, both in "
-    "long-connection mode; and a published version. No other program may use it."
+    f"In the developer console, the app needs the bot capability; the scopes {', '.join(SCOPES_NEEDED)}; the events "
+    f"{', '.join(EVENTS_NEEDED)} and the callback card.action.trigger, all in long-connection mode; and a published "
+    "version. No other program may use it."
 )
 REGISTRATION_ERRORS = {
     "access_denied": "The request was refused. If your admin allows no apps, use setup --webhook URL",
@@ -2268,23 +4817,28 @@ MAKE_BY_HAND = "Make one in the developer console, then run setup --app-id ID"
 
 def on_brand(url: str, brand: object) -> str:
     """One of Feishu's addresses as Lark's, or the reverse. Private deployments stay as they are."""
-    domain = {"lark": "larksuite.com", "feishu": "feishu.cn"}.get(string(brand))
-    return re.sub(FEISHU_HOSTS, rf"\g<1>{domain}", url) if domain else url
+    if domain := {"lark": "larksuite.com", "feishu": "feishu.cn"}.get(string(brand)):
+        return re.sub(FEISHU_HOSTS, rf"\g<1>{domain}", url)
+    return url
 
 
 def registration_step(accounts: str, **fields: str) -> Json:
-    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    form, network = {"Content-Type": "application/x-www-form-urlencoded"}, core.NetworkSettings.of(os.environ)
     url = f"{accounts}/oauth/v1/app/registration"
-    return core.fetch(url, urlencode(fields).encode(), core.REQUEST_SECONDS, form).body
+    return core.fetch(url, urlencode(fields).encode(), core.REQUEST_SECONDS, network, form).body
 
 
-def registration_link(link: str) -> str:
+def registration_link(link: str, app_id: str) -> str:
+    """With an app's id, it adds our rights to that app."""
     import gzip
 
-    rights = base64.urlsafe_b64encode(gzip.compress(core.encode(APP_RIGHTS), mtime=0)).rstrip(b"=")
-    # Without createOnly, an existing app could be chosen, and would then share its events with us at random.
-    query = urlencode({"createOnly": "true", "name": f"Claude {core.host_name()}", "addons": rights})
-    return link + ("&" if "?" in link else "?") + query
+    rights = base64.urlsafe_b64encode(gzip.compress(core.encode(APP_RIGHTS), mtime=0)).rstrip(b"=").decode()
+    query = {"from": "sdk", "tp": "sdk", "source": "claude-notify", "addons": rights}
+    if app_id:
+        query["clientID"] = app_id
+    else:  # without createOnly, an existing app could be chosen, and would then share its events with us at random
+        query.update(createOnly="true", name=f"Claude {core.host_name()}")
+    return link + ("&" if "?" in link else "?") + urlencode(query)
 
 
 def open_in_browser(link: str) -> None:
@@ -2313,23 +4867,51 @@ def await_registration(accounts: str, begun: Json) -> Json:
             continue
         if error not in ("", "authorization_pending", "slow_down"):
             raise Problem(REGISTRATION_ERRORS.get(error) or f"Feishu made no app ({visible(error)}). {MAKE_BY_HAND}")
-        interval += 5 * (error == "slow_down")
+        if error == "slow_down":
+            interval += 5
         time.sleep(min(interval, deadline.left()))
     raise failure or Problem(REGISTRATION_ERRORS["expired_token"])
 
 
-def register_app(settings: Settings) -> Destination:
+def register_app(settings: Settings, app_id: str = "") -> Destination:
     accounts = settings["FEISHU_ACCOUNTS_URL"]
     kind = {"archetype": "PersonalAgent", "auth_method": "client_secret", "request_user_info": "open_id"}
     begun = registration_step(accounts, action="begin", **kind)
     link = string(begun.get("verification_uri_complete"))
     if not (re.fullmatch(r"https?://[!-~]+", link) and string(begun.get("device_code"))):
         raise Problem(f"{core.host_of(accounts)} does not offer to create an app. {MAKE_BY_HAND}")
-    print(f"Open this link and confirm, to create an app for this computer:\n\n{registration_link(link)}\n", flush=True)
-    open_in_browser(registration_link(link))
+    link = registration_link(link, app_id)
+    purpose = "to create an app for this computer"
+    if app_id:
+        purpose = (
+            f"to let the app read what you send it ({READ_SCOPE}), for files and missed messages. Ctrl-C skips this"
+        )
+    print(f"Open this link and confirm, {purpose}:\n\n{link}\n", flush=True)
+    open_in_browser(link)
     made = await_registration(accounts, begun)
     url = on_brand(settings["FEISHU_BASE_URL"], made["user_info"]["tenant_brand"])
-    return Destination(url, made["client_secret"], "", made["client_id"], string(made["user_info"].get("open_id")))
+    owner = string(made["user_info"].get("open_id"))
+    return Destination(url, made["client_secret"], "", made["client_id"], owner, network=settings.network)
+
+
+def lacks_read_scope(app: Destination) -> bool:
+    """False also where that cannot be learnt."""
+    url = f"{app.url}/open-apis/application/v6/scopes"
+    result, data = core.call_app(
+        app, lambda headers: core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
+    )
+    granted = [scope.get("scope_name") for scope in mappings(data.get("scopes")) if scope.get("grant_status") == 1]
+    return result.outcome is Outcome.SENT and bool(granted) and not {READ_SCOPE, "im:message"} & set(map(str, granted))
+
+
+def add_read_scope(app: Destination, settings: Settings) -> None:
+    """All else works without it."""
+    try:
+        if lacks_read_scope(app):
+            register_app(settings, app.app_id)
+            print("The app has been updated.")
+    except (Problem, OSError, KeyboardInterrupt) as problem:
+        print(f"{READ_SCOPE} was not added. {problem}")
 
 
 def checked_id(text: str, prefix: str, option: str) -> str:
@@ -2341,7 +4923,9 @@ def checked_id(text: str, prefix: str, option: str) -> str:
 
 def save_app(app: Destination) -> Destination:
     """Where it was set, if that is a file of the user's."""
-    path = file_of(app) or core.HOME / ".env"
+    # Overrides add their own name to a source.
+    sources = (path for path in core.user_env_files() if f"{app.source} ".startswith(f"{path} "))
+    path = next(sources, core.HOME / ".env")
     core.save_variables(path, dict(zip(core.APP_SETTINGS, (app.url, app.secret, app.app_id, app.owner))))
     print(f"Saved app {app.app_id} in {path}.", flush=True)
     return app._replace(source=str(path))
@@ -2352,181 +4936,226 @@ def given_app(settings: Settings, options: Json) -> Destination | None:
     apps = [each for each in settings.destinations if each.app_id] + settings.unfinished_apps
     secret, owner = string(options.get("secret")).strip(), string(options.get("owner"))
     if options.get("app_id"):
-        named = Destination(settings["FEISHU_BASE_URL"], app_id=checked_id(options["app_id"], "cli_", "--app-id"))
-        app = next((app for app in apps if app.app_id == named.app_id), named)
+        app_id = checked_id(options["app_id"], "cli_", "--app-id")
+        named = Destination(settings["FEISHU_BASE_URL"], app_id=app_id, network=settings.network)
+        app = next((app for app in apps if app.app_id == app_id), named)
     elif apps and not options.get("new"):
-        print(f"Using {(app := apps[0])}. To create another: setup --app --new", flush=True)
+        app = apps[0]
+        print(f"Using {app}. To create another: setup --app --new", flush=True)
     elif secret or owner:
         raise Problem("--secret and --owner are for an app that exists: name it with --app-id")
     else:
         return None
     if not (secret or app.secret):
         raise Problem(f"Give the app's secret too: setup --app-id {app.app_id} --secret SECRET")
-    return app._replace(secret=secret or app.secret, owner=checked_id(owner, "ou_", "--owner") if owner else app.owner)
+    if owner:
+        app = app._replace(owner=checked_id(owner, "ou_", "--owner"))
+    return app._replace(secret=secret or app.secret)
 
 
-def app_status(app: Destination) -> Json:
-    if not (status := query_server("status")):
-        raise Problem("The server has stopped. Try again")
-    return mapping(mapping(status.get("apps")).get(app.app_id))
+def server_connection() -> Any:
+    """To a server that is started if need be, and is of this version or a later one."""
+    envelope = core.new_envelope(core.encode({"hook_event_name": "ModReport"}), time.time(), "")
+    if core.forward(envelope, may_start=True) == b"done" and (connection := core.connect_to_server()):
+        return connection
+    if core.ask_server({"do": "status"}):
+        raise Problem(
+            "the running server is in another container, or is an older one that still has a request waiting. "
+            f"Answer that, or run: python3 {core.SERVER_SCRIPT} stop"
+        )
+    raise Problem(f"the server did not start: run python3 {core.SERVER_SCRIPT} to see why")
 
 
-def connect_app(app: Destination, lang: str, **extra: str) -> None:
-    core.mark(core.LAST_CARD)
-    order_server({"do": "listen", **chat_fields(app, lang), **extra})
-    patience = Deadline(time.time() + CONNECT_SECONDS)
-    while not (status := app_status(app)).get("up"):
-        if status.get("problem") or not patience.left():
-            raise Problem(f"The long connection failed: {status.get('problem') or LET_THROUGH}")
-        time.sleep(0.05)
+def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json]:
+    """The server's lines in answer to an order. Raises Problem for one that tells of an error."""
+    order = {"protocol": core.PROTOCOL, "do": name, **fields}
+    order.update(project=str(settings.project), environment=dict(settings.environment), script=settings.script)
+    with socket.socket(fileno=server_connection().detach()) as connection, connection.makefile("rb") as reader:
+        connection.settimeout(None)
+        connection.sendall(json.dumps(order).encode() + b"\n")
+        for answer in map(core.parse_object, reader):
+            if "error" in answer:
+                raise Problem(answer["error"])
+            yield answer
+    raise Problem("The server has stopped. Try again")
 
 
-def pair_owner(app: Destination, lang: str) -> Destination:
-    """An open_id is valid in one app only, so the one way to learn it is to hear from its user."""
-    connect_app(app, lang, pairing_code=(code := random_code()))
-    print(f"To become the bot's owner, send it this in a direct chat: {code}\n{CONSOLE_STEPS}", flush=True)
-    patience = Deadline(time.time() + PRESS_SECONDS)
-    while not (owner := app_status(app).get("paired")):
-        if not patience.left():
-            raise Problem(f"The code did not arrive. {CONSOLE_STEPS} Then run this again")
-        time.sleep(0.2)
-    return app._replace(owner=owner)
+def try_and_save(app: Destination, settings: Settings) -> Destination:
+    """What is pasted replaces nothing until it has worked."""
+    is_listening = False
+    try:
+        for answer in answers_to("try_app", settings, app=app[:5]):
+            is_listening = True
+            if code := answer.get("pairing_code"):
+                print(f"To become the bot's owner, send it this in a direct chat: {code}\n{CONSOLE_STEPS}", flush=True)
+            if answer.get("is_sent"):
+                print("Sent a test card. Press its button in Feishu...", flush=True)
+            if owner := answer.get("owner"):
+                app = app._replace(owner=owner)
+                if app not in Settings(core.HOME).destinations:
+                    app = save_app(app)
+                break
+    except Problem as problem:
+        if is_listening:
+            raise Problem(f"{problem} {CONSOLE_STEPS} Then run this again") from None
+        raise
+    return app
 
 
-def await_test_press(app: Destination, settings: Settings) -> None:
-    """As a permission request would go, from end to end."""
-    lang, notice = settings["NOTIFY_LANG"], core.notice_fields(core.welcome_notice(settings))
-    test = {"event": {"cwd": ""}, "actions": {"allow": say(lang, "press")}, "notice": notice}
-    with call_or_start_server({"do": "register", **test, **chat_fields(app, lang)})[0] as connection:
-        connection.settimeout(3 * core.REQUEST_SECONDS)
-        sent = receive_line(connection)  # a quick press can overtake it
-        if sent.get("delivery") != "sent" and "decision" not in sent:
-            raise Problem(f"The test card was not delivered. {sent.get('detail') or f'See {core.LOG_FILE}'}")
-        print("Sent a test card. Press its button in Feishu...", flush=True)
-        connection.settimeout(PRESS_SECONDS)
-        pressed = "decision" in sent or "decision" in receive_line(connection)
-        with contextlib.suppress(OSError):
-            send_line(connection, {"ending": "answered" if pressed else "expired"})
-    if not pressed:
-        raise Problem(f"No press arrived. {CONSOLE_STEPS} Then run this again")
-
-
-def setup_app() -> None:
+def setup_app(options: Json) -> None:
     settings = Settings(core.HOME)
-    lang, app = settings["NOTIFY_LANG"], given_app(settings, core.parse_object(core.read_stdin()))
+    app = existing = given_app(settings, options)
     if not re.search(FEISHU_HOSTS, url := app.url if app else settings["FEISHU_BASE_URL"]):
         print(f"Feishu's address is {url}, from FEISHU_BASE_URL.", flush=True)
-    order_server({"do": "listen"})  # fails now rather than after an app is made
-    if not app:  # saved at once, since its secret is shown nowhere else; without an owner it displaces no webhook
+    server_connection().close()  # fails now rather than after an app is made
+    if not app:
         made = register_app(settings)
+        # Saved at once, since its secret is shown nowhere else. Without an owner, it displaces no webhook yet.
         has_webhook = settings.destination and not settings.app
         app = save_app(made._replace(owner="") if has_webhook else made)._replace(owner=made.owner)
     if not isinstance(token := core.app_token(app), str):
         raise Problem(token.detail)
-    trial = app._replace(source=f"{TRIAL}{os.getpid()}")  # what is pasted replaces nothing until it has worked
-    trial = trial if trial.owner else pair_owner(trial, lang)
-    connect_app(trial, lang)
-    await_test_press(trial, settings)
-    if (app := trial._replace(source=app.source)) not in Settings(core.HOME).destinations:
-        app = save_app(app)
-    connect_app(app, lang)
-    print("The press arrived. You can now approve, answer and reply in that chat.")
-    if (first := Settings(core.HOME).destination) != app:
-        print(f"Note: {first or 'a mistyped setting'} comes before it. Remove that to use this app.")
+    app = try_and_save(app, settings)
+    core.claim_once(core.LAST_CARD)
+    settings = Settings(core.HOME)
+    if settings.destination == app:
+        next(answers_to("connect", settings))
+    else:
+        print(f"Note: {settings.destination or 'a mistyped setting'} comes before it. Remove that to use this app.")
+    print(
+        "The press arrived. You can now approve, answer and reply in that chat; /help lists its commands.", flush=True
+    )
+    if existing:
+        add_read_scope(app, settings)
 
 
-# --- 14. Main --------------------------------------------------------------------------------------------------------
+# --- 21. Command line -------------------------------------------------------------------------------------------------
+
+
+class Commands:
+    """What claude_notify.py's commands need from this file."""
+
+    def client_lacks_plugins(self) -> bool:
+        return () < client_version(Settings(core.HOME)) < OLDEST_CLIENT_WITH_PLUGINS
+
+    def write_plugin(self, hooks: dict[str, Json]) -> bool:
+        """Whether anything had to change."""
+        has_changed = False
+        for path, text in plugin_files(hooks).items():
+            if not path.is_file() or path.read_bytes() != text.encode():
+                core.write_atomically(path, text.encode())
+                has_changed = True
+        return has_changed
+
+    def write_launcher(self) -> None:
+        import shlex
+        import shutil
+
+        is_on_path = core.LAUNCHER.parent in map(Path, os.get_exec_path())
+        is_taken = os.path.lexists(core.LAUNCHER) or shutil.which(core.LAUNCHER.name)
+        if core.INSTALLED_BY_PIP or not is_on_path or (is_taken and not core.is_our_launcher()):
+            return
+        content = core.LAUNCHER_HEAD + os.fsencode(f'exec python3 {shlex.quote(core.SCRIPT)} "$@"\n')
+        core.LAUNCHER.parent.mkdir(parents=True, exist_ok=True)
+        if not is_taken or core.LAUNCHER.read_bytes() != content:
+            core.write_atomically(core.LAUNCHER, content, 0o755)
+        print(f"The command claude-notify is in {core.LAUNCHER.parent}.")
+
+    def setup_app(self, options: Json) -> None:
+        try:
+            setup_app(options)
+        except OSError as error:
+            raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
+
+    def status(self) -> str:
+        lang = Settings(core.current_project()).lang
+        if text := core.ask_server({"do": "sessions", "lang": lang}).get("text"):
+            return str(text)
+        rows = [stranger_row(record) for record in open_clients() if record.get("sessionId")]
+        return status_text(rows, status_notes(Outbox(), lang), lang)
+
+    def with_buttons(self, event: HookEvent, notice: Notice) -> Notice:
+        """For --dry-run."""
+        if event.name != "PermissionRequest" or not seconds_to_wait(event):
+            return notice
+        if event.settings.app:
+            return RequestCard(event, "dry-run").notice()
+        address = Address.of(event.settings)
+        return with_links(event, address.page(address.port or 80), "dry-run")
+
+    def check_buttons(self, settings: Settings) -> str:
+        """`doctor` is the only command that shows the passcode."""
+        answer = next(answers_to("connect", settings))
+        if not settings.app:
+            reach = "on this computer only" if Address.of(settings).links_are_local else "wherever that can be reached"
+            return f"links point to {answer['page']}, and open {reach}. Passcode: {passcode()}"
+        line = "in the chat: the long connection is up. To test a press, run setup --app"
+        if lacks_read_scope(settings.app):
+            line += f", which also adds {READ_SCOPE}: without it, files and missed messages are not taken"
+        return line
+
+    def check_sessions(self) -> str:
+        def bridged() -> list[str]:
+            return list(core.ask_server({"do": "status"}).get("bridges", []))
+
+        records = [record for record in open_clients() if record.get("sessionId")]
+        attended = [record for record in records if not string(record.get("entrypoint")).startswith("sdk")]
+        # A server that has only just started has not been found by the bridges yet.
+        wait_until(lambda: all(record["sessionId"] in bridged() for record in attended), core.RECONNECT_SECONDS + 1)
+        lines, reached = [f"{len(records)} open"], bridged()
+        for record in records:
+            verdict = "replies run in a fork; to change that, run /reload-plugins in it (Claude Code 2.1.287 or later)"
+            if record["sessionId"] in reached:
+                verdict = "replies reach its terminal"
+            elif record not in attended:
+                verdict = "it has no terminal"
+            lines.append(f"{stranger_row(record).name}: {verdict}")
+        return "\n       ".join(lines)
 
 
 def serve_on_demand() -> NoReturn:
+    """Its stdin holds the sessions of the server before it, if that is who started it."""
+    inheritance = core.parse_object(sys.stdin.buffer.read())
     try:
         server = Server()
     except (Problem, OSError) as problem:
-        core.log(f"the server cannot start: {problem}")
+        if not (inheritance and core.ask_server(inheritance)):  # a hook's server may have been quicker
+            core.log(f"the server cannot start: {problem}")
         sys.exit(1)
     os.dup2(2, 1)  # closes the pipe on which the hook waits for us
-    server.run(LINGER_SECONDS)
+    run_logged(lambda: server.take_sessions(inheritance))
+    server.run(leaves_when_idle=True)
 
 
 def serve_in_foreground() -> NoReturn:
     settings = Settings(Path.cwd())
     server = Server()
-    if app := settings.app:
-        server.chat_for(chat_fields(app, settings["NOTIFY_LANG"]))
-        print(f"Listening to {app}. Ctrl-C stops the server.", flush=True)
+    if server.note_settings(settings):
+        print(f"Listening to {settings.app}. Ctrl-C stops the server.", flush=True)
     else:
         print(f"Links point to {server.page_for(Address.of(settings))}. Ctrl-C stops the server.", flush=True)
-    server.run(float("inf"))
+    server.run(leaves_when_idle=False)
 
 
-def ask_server(order: str) -> None:
-    if not (answer := call_server({"do": order})):
-        print("Not running. The hook starts the server when a card needs it.")
-        return
-    connection, status = answer
-    with connection:
-        connection.recv(1)  # ends when the server has done as told
-    apps = [
-        f"{name} {'connected' if app['up'] else 'not connected ' + app['problem']}".strip()
-        for name, app in status.get("apps", {}).items()
-    ]
-    state, places = ("Stopped", []) if order == "stop" else ("Running", status["pages"] + apps)
-    print(f"{state}: pid {status['pid']}", f"{status['waiting']} waiting", *places, sep=", ")
-
-
-def check() -> None:
-    """For `doctor`, the only command that shows the passcode."""
-    settings = Settings(core.current_project())
-    if app := settings.app:
-        connect_app(app, settings["NOTIFY_LANG"])
-        print("in the chat: the long connection is up. To test a press, run setup --app")
-        return
-    address = Address.of(settings)
-    page = order_server({"do": "listen", "address": address})["page"]
-    reach = "on this computer only" if address.links_are_local else "wherever that address can be reached"
-    print(f"links point to {page}, and open {reach}" + f". Passcode: {passcode()}" * address.exposed)
-
-
-def listen_for_replies(fired: float) -> int:
-    """After an event. A session that has no card cannot be replied to, so the server is not told of it."""
-    hook = core.parse_event(core.read_stdin(), fired)
-    assert hook.settings.app
-    if carded := (core.MARKS / core.session_mark(hook.session, "carded")).exists():
-        core.mark(core.session_mark(hook.session, "carded"))  # its cards outlast a mark
-    fields = chat_fields(hook.settings.app, hook.settings["NOTIFY_LANG"], hook if carded else None)
-    try:
-        order_server({"do": "listen", **fields})
-    except (Problem, OSError) as problem:
-        core.log(f"no replies, since {problem}", hook)
-    return 0
-
-
-def dry_run() -> None:
-    hook = core.parse_event(core.read_stdin(), time.time())
-    lang, address = hook.settings["NOTIFY_LANG"], Address.of(hook.settings)
-    if app := hook.settings.app:
-        with socket.socket(socket.AF_UNIX) as unconnected:
-            request = Request({"event": hook.event, "lang": lang}, unconnected)
-        notice = ChatCard(request, chat_notice(hook), app).notice
+def print_status(order: str) -> None:
+    if not (status := core.ask_server({"do": order})):
+        print("Not running. The hook starts the server when it is needed.")
+    elif order == "stop":
+        print(f"Stopped: pid {status['pid']}, {status['waiting']} waiting")
     else:
-        notice = with_links(page_notice(hook), hook.event, address.page(address.port or 80), "dry-run")
-    core.print_message(notice, hook.settings)
+        apps = [
+            f"{name} connected" if app["up"] else f"{name} not connected {app['problem']}".strip()
+            for name, app in status["apps"].items()
+        ]
+        print(f"Running: pid {status['pid']}", f"{status['waiting']} waiting", *status["pages"], *apps, sep=", ")
 
 
 def main(arguments: list[str]) -> int:
-    if arguments[:1] == ["--wait"]:
-        WaitingHook(core.read_stdin(), float(arguments[1]), float(arguments[2])).run()
-    if arguments[:1] == ["--listen"]:
-        return listen_for_replies(float(arguments[1]))
     commands: dict[str, Callable[[], None]] = {
         "": serve_in_foreground,
-        "status": functools.partial(ask_server, "status"),
-        "stop": functools.partial(ask_server, "stop"),
-        # The rest, like --wait and --listen, are not for users.
-        "--on-demand": serve_on_demand,
-        "--check": check,
-        "--setup": setup_app,
-        "--dry-run": dry_run,
+        "status": functools.partial(print_status, "status"),
+        "stop": functools.partial(print_status, "stop"),
+        "--on-demand": serve_on_demand,  # not for users
     }
     if not (command := commands.get(" ".join(arguments))):
         print("usage: callback_server.py [status|stop]\nWith no argument, runs the server in the foreground.")
@@ -2534,8 +5163,7 @@ def main(arguments: list[str]) -> int:
     try:
         command()
     except (Problem, OSError) as problem:
-        offline = str(problem).startswith(("cannot reach", "no answer"))
-        print(f"{problem}. Check the network and HTTPS_PROXY" if offline else problem, file=sys.stderr)
+        print(problem, file=sys.stderr)
         return 1
     return 0
 

@@ -4,37 +4,55 @@
 With no arguments it reads one hook event from stdin; `--help` lists the commands.
 Each section uses only those above it:
 
-     1. Hand-off        pass the event to a detached worker, before any slow import
-     2. Settings        the environment, .env files and gaap.json
-     3. State           private files, locks and marks that our processes share
-     4. Transcript      the turn that just ended
-     5. When to notify  does it need input, is the user at the desk, did they answer there
-     6. HTTP            the one way to the network: proxies, certificates, deadlines
-     7. LLM             optional compression
-     8. Safe text       secrets masked, Markdown disarmed
-     9. Cards           wording, and a Notice as a card or as text
-    10. Delivery        the log, webhook and app, fallbacks, retries and the outbox
-    11. Events          from each hook event to its Notice
-    12. Set-up          install, setup, demo, doctor, mute
-    13. Main
+     1. Hand-off       pass the event to the server or a worker, before any slow import
+     2. Settings       the environment, .env files and gaap.json
+     3. State          the private files that our processes share
+     4. Transcript     the turn that just ended, and who began it
+     5. Needs input    whether a final message asks for something
+     6. Hook events    an event as data, and the kind of session that fired it
+     7. Watching       whether the user is at the desk, and has answered there
+     8. HTTP           the one way to the network: proxies, certificates, deadlines
+     9. LLM            optional summaries
+    10. Masking        finding secrets, and judging whether hiding one could matter
+    11. Safe text      invisible characters spelled out, Markdown disarmed
+    12. Cards          wording, and a Notice as a card or as text
+    13. Delivery       the log, and one attempt through a webhook or an app
+    14. Outbox         what is owed, on disk, and the senders that retry it
+    15. Request cards  what a permission request would do, as blocks
+    16. Plans          from each event to its Notice, and holding it until it is due
+    17. Worker         plan, hold and send where there is no server
+    18. Set-up         install, setup, demo, mute
+    19. Doctor         checks of each link in the chain
+    20. Main           arguments, and the error boundary
 """
 
 from __future__ import annotations
 
+import _socket  # `socket` itself takes as long to import as Python takes to start
+import marshal
 import os
+import select
 import sys
 import time
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-# --- 1. Hand-off -----------------------------------------------------------------------------------------------------
+# --- 1. Hand-off ------------------------------------------------------------------------------------------------------
+#
+# Claude Code waits for this section, and for nothing below it. docs/development.md describes the socket's protocol.
 
+PROTOCOL = 3
 SCRIPT = os.path.abspath(__file__)
+SERVER_SCRIPT = os.path.join(os.path.dirname(SCRIPT), "callback_server.py")
 CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
-USER_ENV_FILES = [os.path.join(os.path.dirname(SCRIPT), ".env"), os.path.join(CLAUDE_DIR, "claude-notify", ".env")]
-ALERT_FILE = os.path.join(CLAUDE_DIR, "claude-notify", "state", "alert")
+STATE_DIR = os.path.join(CLAUDE_DIR, "claude-notify", "state")
+ALERT_FILE = os.path.join(STATE_DIR, "alert")
+SOCKET_NAME = "server.sock"
 MAX_EVENT_BYTES = 16_000_000
-REPLY_VARIABLE = "CLAUDE_NOTIFY_REPLY_SESSION"  # the session that a reply from the chat is running in
+HAND_OFF_SECONDS = 1  # for the server to take an event that needs no answer
+START_SECONDS = 10  # for the server to start, or to say that it has a request
+RECONNECT_SECONDS = 5
+PROBE = b'{"hook_event_name": "Probe"}'  # from `doctor`
 ARGUMENTS_VARIABLE = "CLAUDE_NOTIFY_ARGUMENTS"  # Claude Code's command line, for the worker
 NEXT_ARGUMENT, LOST_ARGUMENT = "\x1f", "\x1e"
 
@@ -50,12 +68,12 @@ def python_command(script: str, interpreter: str = sys.executable) -> list[str]:
     return [interpreter, "-I", "-S", "-Xutf8", "-c", RUN_CACHED, script]
 
 
-def spawn_detached(command: list[str], environment: dict[str, str], stdin: int = -1, stdout: int = -1) -> int:
-    """Start a process that outlives this one and holds none of Claude Code's pipes. Returns its id."""
+def spawn_detached(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> int:
+    """Start a process that outlives this one, and return its id. Standard streams without a pipe go nowhere."""
     with open(os.devnull, "r+b", buffering=0) as null:
-        streams = [stream if stream >= 0 else null.fileno() for stream in (stdin, stdout, -1)]
+        streams = [pipes.get(number, null.fileno()) for number in range(3)]
         try:
-            actions = [(os.POSIX_SPAWN_DUP2, stream, target) for target, stream in enumerate(streams)]
+            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
             return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
         except (AttributeError, NotImplementedError):  # Windows, and builds whose posix_spawn lacks setsid
             import subprocess
@@ -71,79 +89,252 @@ def spawn_detached(command: list[str], environment: dict[str, str], stdin: int =
             ).pid
 
 
-def claude_pid() -> int:
-    pid = os.environ.get("CLAUDE_PID", "")
-    return int(pid) if pid.isdecimal() else 0
+def is_whole_json(data: bytes) -> bool:
+    import json
+
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def read_event() -> bytes:
+    """Stdin up to its end, or up to the event's end if the writer keeps it open."""
+    data = bytearray()
+    while len(data) <= MAX_EVENT_BYTES and (chunk := os.read(0, 1 << 16)):
+        data += chunk
+        has_paused = sys.platform != "win32" and not select.select([0], [], [], 0.1)[0]
+        if has_paused and is_whole_json(bytes(data)):
+            break
+    return bytes(data)
 
 
 def claude_arguments() -> str:
-    """How Claude Code was started, where /proc tells. A worker would look too late: `claude -p` is gone by then."""
+    """How Claude Code was started, where /proc tells. Only the hook can look: `claude -p` is soon gone."""
     try:
-        with open(f"/proc/{claude_pid()}/cmdline", "rb") as file:
+        with open(f"/proc/{os.environ['CLAUDE_PID']}/cmdline", "rb") as file:
             words = os.fsdecode(file.read()).split("\0")[:-1]
-    except OSError:
+    except (OSError, KeyError):
         return ""
     line = NEXT_ARGUMENT.join(word if len(word) < 10_000 else LOST_ARGUMENT for word in words)
-    return line if len(line) < 30_000 else ""  # it has to fit in a variable
+    if len(line) > 30_000:  # it has to fit in a variable
+        return LOST_ARGUMENT
+    return line
 
 
-def start_worker(raw_event: bytes) -> None:
+def sandbox_id() -> str:
+    """Containers often share ~/.claude, and with it our socket."""
+    try:
+        return " ".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "user"))
+    except OSError:
+        return ""
+
+
+def new_envelope(raw_event: bytes, fired: float, arguments: str, *, waits: bool = False) -> dict[str, object]:
+    """An event with all that it depends on, so that another process can handle it."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return {
+        "event": raw_event,
+        "environment": dict(os.environ),
+        "fired": fired,
+        "arguments": arguments,
+        "script": SCRIPT,
+        "umask": umask,
+        "sandbox": sandbox_id(),
+        "waits": waits,
+    }
+
+
+def connect_to_server() -> _socket.socket | None:
+    connection = _socket.socket(_socket.AF_UNIX)
+    connection.settimeout(HAND_OFF_SECONDS)
+    path = os.path.join(STATE_DIR, SOCKET_NAME)
+    try:
+        if len(os.fsencode(path)) < 100:
+            connection.connect(path)
+        else:  # too long for a socket's address
+            previous = os.getcwd()
+            os.chdir(STATE_DIR)
+            try:
+                connection.connect(SOCKET_NAME)
+            finally:
+                os.chdir(previous)
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def spawn_server(script: str, pipes: dict[int, int]) -> None:
+    # Claude Code ends a hook together with all its descendants. The shell leaves at once, so the server is none.
+    command = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *python_command(script), "--on-demand"]
+    # It outlives the session, and must have none of its keys or proxies.
+    environment = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", "TZ") if name in os.environ}
+    os.waitpid(spawn_detached(command, {**environment, "CLAUDE_CONFIG_DIR": CLAUDE_DIR}, pipes), 0)
+
+
+def start_server(*, replace: bool = False) -> _socket.socket | None:
+    """Connect to a new server, or to the one that another hook has just started."""
+    import fcntl
+
+    try:
+        for folder in (os.path.dirname(STATE_DIR), STATE_DIR):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        with open(os.open(os.path.join(STATE_DIR, "start.lock"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as start_lock:
+            fcntl.flock(start_lock, fcntl.LOCK_EX)
+            if not replace and (connection := connect_to_server()):
+                return connection
+            ready, server_output = os.pipe()  # it closes once the server listens, or has failed to
+            spawn_server(SERVER_SCRIPT, {1: server_output})
+            os.close(server_output)
+            select.select([ready], [], [], START_SECONDS)
+            os.close(ready)
+    except OSError:
+        return None
+    return connect_to_server()
+
+
+def write_line(line: bytes) -> None:
+    sys.stdout.buffer.write(line + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def next_line(connection: _socket.socket, unread: bytearray, seconds: float) -> bytes:
+    """The server's next line. Nothing if it has died, "work" if it is stuck, "gone" if our own reader has left."""
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    poll.register(1, 0)
+    while b"\n" not in unread:
+        ready = dict(poll.poll(seconds * 1000))
+        if not ready:
+            return b"work"
+        if ready.get(1) == select.POLLNVAL:  # macOS cannot poll a device
+            poll.unregister(1)
+        elif 1 in ready:
+            return b"gone"
+        elif data := connection.recv(1 << 16):
+            unread += data
+        else:
+            return b""
+    line = bytes(unread[: unread.index(b"\n")])
+    del unread[: len(line) + 1]
+    return line
+
+
+def converse(connection: _socket.socket, envelope: dict[str, object], seconds: float) -> bytes:
+    """Hand the server an event and do as it says. Returns its last word, or nothing if it died first."""
+    payload = marshal.dumps(envelope, 4)  # `json` takes too long to import
+    sender = f'"protocol":{PROTOCOL},"version":"{__version__}","script":"{os.fsencode(SCRIPT).hex()}"'
+    unread = bytearray()
+    try:
+        connection.settimeout(seconds)
+        connection.sendall(f'{{"do":"event",{sender},"size":{len(payload)}}}\n'.encode() + payload)
+        while True:
+            word, _, rest = next_line(connection, unread, seconds).partition(b" ")
+            if word == b"wait":
+                limit, token = rest.decode().split()
+                seconds = float(limit)
+                envelope["token"] = token  # with it, the next server finds our card
+            elif word == b"print":
+                write_line(rest)
+                connection.sendall(b"ok\n")
+            else:
+                return word
+    except OSError:
+        return b""
+    finally:
+        connection.close()
+
+
+def forward(envelope: dict[str, object], *, may_start: bool) -> bytes:
+    """Returns "done" or "gone" if a server saw the event through. One that dies meanwhile is replaced."""
+    if sys.platform == "win32" or not os.path.isfile(SERVER_SCRIPT):
+        return b"work"
+    connection = connect_to_server()
+    if not may_start:
+        return converse(connection, envelope, HAND_OFF_SECONDS) if connection else b"work"
+    has_replaced = False
+    for _ in range(10):
+        connection = connection or start_server()
+        if not connection:
+            break
+        word = converse(connection, envelope, START_SECONDS)
+        if word.startswith(b"{") and not has_replaced:  # a server from before protocol 3 cannot hand over by itself
+            connection, has_replaced = start_server(replace=True), True
+        elif word:
+            return word
+        else:
+            time.sleep(0.05)
+            connection = connect_to_server()
+    return b"work"
+
+
+def start_worker(raw_event: bytes, fired: float, arguments: str) -> None:
     reader, writer = os.pipe()
-    environment = {**os.environ, ARGUMENTS_VARIABLE: claude_arguments()}
-    spawn_detached([*python_command(SCRIPT), "--worker", repr(time.time())], environment, stdin=reader)
+    command = [*python_command(SCRIPT), "--worker", repr(fired)]
+    spawn_detached(command, {**os.environ, ARGUMENTS_VARIABLE: arguments}, {0: reader})
     os.close(reader)
     with open(writer, "wb") as pipe:
         pipe.write(raw_event)
 
 
-def read_stdin() -> bytes:
-    return sys.stdin.buffer.read(MAX_EVENT_BYTES + 1) if sys.stdin else b""
+def run_as_hook() -> dict[str, object]:
+    """Exits, unless a delivery fault has to be told in the terminal."""
+    raw_event = read_event()
+    if raw_event == PROBE:
+        write_line(f"claude-notify {__version__}".encode())
+        os._exit(0)
+    fired, arguments = time.time(), claude_arguments()
+    has_alert = os.path.exists(ALERT_FILE)
+    is_request = b'"PermissionRequest"' in raw_event
+    envelope = new_envelope(raw_event, fired, arguments, waits=is_request)
+    if forward(envelope, may_start=is_request) not in (b"done", b"gone"):
+        start_worker(raw_event, fired, arguments)
+    if not has_alert:
+        os._exit(0)  # an orderly shutdown takes milliseconds
+    return envelope
 
 
-def is_headless() -> bool:
-    """Under `claude -p`, or the SDK."""
-    attended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED")
-    return attended == "0" or (attended != "1" and os.environ.get("CLAUDE_CODE_ENTRYPOINT", "").startswith("sdk"))
+def run_as_worker(fired: float) -> dict[str, object]:
+    """Exits, unless no server can take the event."""
+    envelope = new_envelope(read_event(), fired, os.environ.get(ARGUMENTS_VARIABLE, ""))
+    if forward(envelope, may_start=True) == b"done":
+        os._exit(0)
+    return envelope
 
 
-def is_interactive() -> bool:
-    """Neither headless nor run by hand."""
-    return bool(os.environ.get("CLAUDE_CODE_ENTRYPOINT")) and not is_headless()
+def run_as_bridge() -> None:
+    """For the plugin's mod: print the server's orders for as long as the session lasts."""
+    envelope = new_envelope(read_event(), time.time(), claude_arguments(), waits=True)
+    reader_has_left = select.poll()
+    reader_has_left.register(1, 0)
+    word = forward(envelope, may_start=True)
+    # A server that was stopped on purpose is not started again from here.
+    while word != b"gone" and not reader_has_left.poll(RECONNECT_SECONDS * 1000):
+        if connection := connect_to_server():
+            connection.close()
+            word = forward(envelope, may_start=True)
 
 
-def may_be_set(name: str) -> bool:
-    """False if the user's settings never mention a name, which is much quicker to learn than its value."""
-    for path in filter(os.path.isfile, USER_ENV_FILES):
-        with open(path, "rb") as file:
-            if name.encode() in file.read():
-                return True
-    return any(variable.endswith(name) for variable in os.environ)
+def hand_off() -> dict[str, object]:
+    """Play the part that the command line names. Returns the event's envelope if the rest of this file is needed."""
+    arguments = sys.argv[1:]
+    if not arguments and not os.isatty(0):
+        return run_as_hook()
+    if len(arguments) == 2 and arguments[0] == "--worker":
+        return run_as_worker(float(arguments[1]))
+    if arguments == ["--bridge"]:
+        run_as_bridge()
+        os._exit(0)
+    if arguments == ["--report"]:
+        forward(new_envelope(read_event(), time.time(), ""), may_start=False)
+        os._exit(0)
+    return {}
 
 
-def may_need_stdout(raw_event: bytes) -> bool:
-    if b'"PermissionRequest"' in raw_event:
-        return not is_headless() or REPLY_VARIABLE in os.environ or may_be_set("PERMISSION_HEADLESS_WAIT")
-    return not is_headless() and os.path.exists(ALERT_FILE)
-
-
-def hand_off_or_keep() -> bytes:
-    """Exit at once unless the event may need an answer on stdout. Claude Code waits for this."""
-    raw_event = b""
-    try:
-        raw_event = read_stdin()
-        if not may_need_stdout(raw_event):
-            start_worker(raw_event)
-            os._exit(0)
-    except OSError:
-        pass  # run_hook() tries again, and can log why it failed
-    return raw_event
-
-
-def is_hook_call() -> bool:
-    return len(sys.argv) == 1 and not os.isatty(0)
-
-
-KEPT_EVENT = hand_off_or_keep() if __name__ == "__main__" and is_hook_call() else None
+KEPT_ENVELOPE = hand_off() if __name__ == "__main__" else None
 
 # These imports take longer than everything above, so they come after it. Heavier ones wait until they are used.
 import contextlib
@@ -151,22 +342,26 @@ import functools
 import io
 import json
 import re
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
     from http.client import HTTPConnection
+    from ssl import SSLContext
 
-# --- 2. Settings -----------------------------------------------------------------------------------------------------
+    from callback_server import Commands
+
+# --- 2. Settings ------------------------------------------------------------------------------------------------------
 
 Json = dict[str, Any]
 
 HOME = Path(CLAUDE_DIR, "claude-notify")
-STATE = HOME / "state"
-SERVER_SCRIPT = Path(SCRIPT).with_name("callback_server.py")
 MAX_SETTINGS_BYTES = 1_000_000
 DAY = 86400
 
@@ -328,8 +523,9 @@ def read_settings_file(path: Path, errors: str = "surrogateescape") -> str:
 
 def parse_env(text: str) -> tuple[dict[str, str], list[int]]:
     """The variables, and the numbers of the lines that are neither a variable nor a comment."""
-    variables, junk = {}, []
-    for line in re.finditer(ENV_LINE, text) if text else ():
+    variables: dict[str, str] = {}
+    junk = []
+    for line in re.finditer(ENV_LINE, text):
         if line["junk"]:
             junk.append(line.start())
         elif line["double"]:
@@ -339,15 +535,37 @@ def parse_env(text: str) -> tuple[dict[str, str], list[int]]:
     return variables, [text.count("\n", 0, start) + 1 for start in junk[:5]]
 
 
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*"?'
+JSON_COMMENT = r"//.*|/\*[\s\S]*?(?:\*/|\Z)"
+TRAILING_COMMA = r",(?=\s*[]}])"
+
+
+def without_json_extras(text: str) -> str:
+    """Comments and trailing commas are blanked rather than removed, so that an error's line and column stay true."""
+
+    def blank(found: re.Match[str]) -> str:
+        is_unclosed = found[0].startswith("/*") and not found[0].endswith("*/")
+        if found[0].startswith('"') or is_unclosed:
+            return found[0]
+        return re.sub(".", " ", found[0])
+
+    for extra in (JSON_COMMENT, TRAILING_COMMA):
+        text = re.sub(f"{JSON_STRING}|{extra}", blank, text)
+    return text
+
+
 def read_json_object(path: Path, *, comments: bool = False) -> Json:
     text = read_settings_file(path, "strict")
+    if comments and text:
+        text = without_json_extras(text)
+    if not text.strip():
+        return {}
     try:
-        for extra in (r"//.*|/\*[\s\S]*?\*/", r",(?=\s*[]}])") if comments and text else ():
-            # Blanked rather than removed, so that an error's line and column stay true.
-            text = re.sub(rf'("(?:[^"\\\n]|\\.)*")|{extra}', lambda m: m[1] or re.sub(".", " ", m[0]), text)
-        value = json.loads(text) if text.strip() else {}
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise Problem(f"{path} is not valid JSON: {error.msg}, line {error.lineno}, column {error.colno}") from None
+    except (ValueError, RecursionError):
+        raise Problem(f"{path} is nested too deeply, or holds a number that is too long") from None
     if not isinstance(value, dict):
         raise Problem(f"{path} must hold a JSON object")
     return value
@@ -361,6 +579,21 @@ class Source(NamedTuple):
         return self.variables.get(variable, "").strip()
 
 
+class NetworkSettings(NamedTuple):
+    """One session's way to the network. Each field is the variable of that name."""
+
+    http_proxy: str = ""
+    https_proxy: str = ""
+    all_proxy: str = ""
+    no_proxy: str = ""
+    ssl_cert_file: str = ""
+    ssl_cert_dir: str = ""
+
+    @classmethod
+    def of(cls, environment: Mapping[str, str]) -> NetworkSettings:
+        return cls(*(environment.get(name) or environment.get(name.upper(), "") for name in cls._fields))
+
+
 class Destination(NamedTuple):
     """A webhook; or an app, whose `url` is the base of Feishu's API and whose cards go to its `owner`."""
 
@@ -371,13 +604,16 @@ class Destination(NamedTuple):
     owner: str = ""
     reply_to: str = ""  # a message to quote
     replaces: str = ""  # a card to change in place
+    network: NetworkSettings = NetworkSettings()
 
     @property
     def follows_up(self) -> bool:
         return bool(self.reply_to or self.replaces)
 
     def __str__(self) -> str:
-        return f"the {f'app {self.app_id}' if self.app_id else 'webhook'} from {self.source}"
+        if self.app_id:
+            return f"the app {self.app_id} from {self.source}"
+        return f"the webhook from {self.source}"
 
 
 class Llm(NamedTuple):
@@ -388,34 +624,46 @@ class Llm(NamedTuple):
     lang: str = "zh"
     protocol: str = ""
     unusable: str = ""  # why no call may be made
+    network: NetworkSettings = NetworkSettings()
+
+
+def user_env_files(script: str = SCRIPT) -> list[Path]:
+    return list(dict.fromkeys([Path(script).with_name(".env"), HOME / ".env"]))
 
 
 class Settings:
-    """Every setting as one project sees it. A bad value gives way to its default and is listed in `problems`."""
+    """Every setting as one session sees it. A bad value gives way to its default and is listed in `problems`."""
 
-    def __init__(self, project: Path) -> None:
-        self.project = project
+    def __init__(self, project: Path, environment: Mapping[str, str] = os.environ, script: str = SCRIPT) -> None:
+        self.project, self.environment, self.script = project, environment, script
+        self.network = NetworkSettings.of(environment)
         self.problems: list[str] = []
         prefix = "CLAUDE_NOTIFY_"
-        overrides = {name[len(prefix) :]: value for name, value in os.environ.items() if name.startswith(prefix)}
+        overrides = {name[len(prefix) :]: value for name, value in environment.items() if name.startswith(prefix)}
         self._overrides = Source(f"the {prefix}* environment of {project}", overrides)
-        self._environment = Source(f"the environment of {project}", os.environ)
-        user_files = dict.fromkeys(map(Path, USER_ENV_FILES))
-        self._user_files = [self._read_env(path, ours=True) for path in user_files]
+        self._environment = Source(f"the environment of {project}", environment)
+        self._user_files = [self._read_env(path, ours=True) for path in user_env_files(script)]
         self._project_file = self._read_env(project / ".env", ours=False)
         self._values = {name: self._value(name) for name in SETTINGS}
         if self["CALLBACK_SERVER_URL"] and not self["CALLBACK_SERVER_PORT"]:
             self.problems.append("CALLBACK_SERVER_URL is ignored: it needs a fixed CALLBACK_SERVER_PORT")
             self._values["CALLBACK_SERVER_URL"] = ""
+        self.lang: str = self["NOTIFY_LANG"]
         self.unfinished_apps: list[Destination] = []
         named = list(self._destinations())
         self.destinations = [destination for destination in named if destination]
-        self.destination = named[0] if named else None  # a mistyped one does not give way to a project's own bot
-        self.app = self.destination if self.destination and self.destination.app_id else None
+        self.destination = next(iter(named), None)  # a mistyped one does not give way to a project's own bot
+        self.app = None
+        if self.destination and self.destination.app_id:
+            self.app = self.destination
         self.llm = self._llm()
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
+
+    def reread(self) -> Settings:
+        """The same session's settings, with the files as they are now."""
+        return Settings(self.project, self.environment, self.script)
 
     def _read_env(self, path: Path, *, ours: bool) -> Source:
         try:
@@ -430,10 +678,13 @@ class Settings:
             self.problems += [f"{path}: {name} is not a setting" for name in unknown]
         return Source(str(path), variables)
 
+    def _exports_another_bot(self) -> bool:
+        has_owner = self._environment.get("FEISHU_OWNER_ID").startswith("ou_")
+        return bool(self._environment.get("FEISHU_APP_ID")) and not has_owner
+
     def _sources(self, name: str) -> list[Source]:
         """Those that set a variable, strongest first."""
-        ours = self._environment.get("FEISHU_OWNER_ID").startswith("ou_") or not self._environment.get("FEISHU_APP_ID")
-        if name in (*APP_SETTINGS, "FEISHU_ACCOUNTS_URL") and not ours:  # a project's own bot, with its own hosts
+        if name in (*APP_SETTINGS, "FEISHU_ACCOUNTS_URL") and self._exports_another_bot():
             order = self._user_files
         elif name.startswith(FILES_BEAT_ENVIRONMENT):
             order = [*self._user_files, self._environment]
@@ -444,10 +695,13 @@ class Settings:
         return [source for source in (self._overrides, *order) if source.get(name)]
 
     def _parsed(self, text: str, default: Any, parse: Callable[[str], Any], where: str) -> Any:
+        if not text:
+            return default
         try:
-            return parse(text) if text else default
+            return parse(text)
         except ValueError as error:
-            self.problems.append(f"{where}: {error}; " + (f"using {default}" if default != "" else "ignored"))
+            consequence = "ignored" if default == "" else f"using {default}"
+            self.problems.append(f"{where}: {error}; {consequence}")
             return default
 
     def _value(self, name: str) -> Any:
@@ -464,28 +718,31 @@ class Settings:
             if url := source.get("FEISHU_WEBHOOK_URL"):
                 secret = self._overrides.get("FEISHU_WEBHOOK_SECRET") or source.get("FEISHU_WEBHOOK_SECRET")
                 try:
-                    yield Destination(parse_url(url), secret, source.name)
+                    yield Destination(parse_url(url), secret, source.name, network=self.network)
                 except ValueError:
                     yield None
 
-    def _app(self, source: Source) -> list[Destination | None]:
+    def _app(self, source: Source) -> Iterator[Destination | None]:
         """Whole from one source. Overrides that name no app of their own make a variant of it."""
         changes = {name: self._overrides.get(name) for name in APP_SETTINGS if self._overrides.get(name)}
         if changes and "FEISHU_APP_ID" not in changes:
             source = Source(f"{source.name} and {self._overrides.name}", {**source.variables, **changes})
-        unusable: list[Destination | None] = [None] if source.get("FEISHU_OWNER_ID") else []
-        try:
-            url, secret, app_id, owner = (
-                SETTINGS[name][1](source.get(name)) if source.get(name) else SETTINGS[name][0] for name in APP_SETTINGS
-            )
-        except ValueError:
-            return unusable
-        app = Destination(url, secret, source.name, app_id, owner)
-        if secret and owner:
-            return [app]
-        self.problems.append(f"{app} has no FEISHU_{'OWNER_ID' if secret else 'APP_SECRET'}: run setup --app")
-        self.unfinished_apps.append(app)
-        return unusable
+
+        def value(name: str) -> Any:
+            default, parse = SETTINGS[name]
+            return parse(source.get(name)) if source.get(name) else default
+
+        with contextlib.suppress(ValueError):
+            url, secret, app_id, owner = map(value, APP_SETTINGS)
+            app = Destination(url, secret, source.name, app_id, owner, network=self.network)
+            if secret and owner:
+                yield app
+                return
+            missing = "FEISHU_OWNER_ID" if secret else "FEISHU_APP_SECRET"
+            self.problems.append(f"{app} has no {missing}: run setup --app")
+            self.unfinished_apps.append(app)
+        if source.get("FEISHU_OWNER_ID"):
+            yield None
 
     def _read_gaap(self, path: Path) -> Json:
         try:
@@ -501,43 +758,53 @@ class Settings:
     def _llm(self) -> Llm:
         user_path, project_path = Path(CLAUDE_DIR, "gaap.json"), self.project / ".claude" / "gaap.json"
         user = self._read_gaap(user_path)
-        project = {} if project_path == user_path else self._read_gaap(project_path)
-        gaap, where = {**user, **project}, project_path if "llm_mode" in project else user_path
-        modes = one_of("none", "smart", "compress_all")
-        mode = self._parsed(str(gaap.get("llm_mode") or ""), "none", modes, f"llm_mode in {where}")
+        project = {}
+        if project_path != user_path:
+            project = self._read_gaap(project_path)
+        gaap = {**user, **project}
+        origins = {**dict.fromkeys(("llm_mode", "compress"), user_path), **dict.fromkeys(project, project_path)}
+        mode = gaap.get("llm_mode") or ""
+        if not isinstance(mode, str):
+            mode = type(mode).__name__
+        mode = self._parsed(mode, "none", one_of("none", "smart", "compress_all"), f"llm_mode in {origins['llm_mode']}")
         if mode == "none":
             return Llm()
-        where = project_path if "compress" in project else user_path
+        where = f"compress in {origins['compress']}"
         try:
-            if not isinstance(gaap.get("compress", {}), dict):
+            options = gaap.get("compress", {})
+            if not isinstance(options, dict):
                 raise ValueError("expected an object")
-            options = {key: str(value).strip() for key, value in gaap.get("compress", {}).items() if value}
+            options = {key: string(value).strip() for key, value in options.items() if value}
             url = parse_url(options.get("base_url", DEFAULT_LLM_URL))
-            if "compress" in project and not self._project_may_use(url, user):
+            if project and not self._project_may_use(url, user):
+                where = str(project_path)
                 raise ValueError(f"a project may not name {host_of(url)}; add it to GAAP_TRUSTED_HOSTS to allow that")
-            provider = PROVIDERS.get(host_of(url))
-            key = self._api_key(options.get("api_key", "$GAAP_API_KEY" if provider else ""), "compress" in project)
-            if not (model := options.get("model", provider[0] if provider else "")):
-                raise ValueError("model is missing")
+            model, key = self._model_and_key(url, options, from_project="compress" in project)
         except ValueError as error:
-            self.problems.append(f"compress in {where}: {error}; cards go out uncompressed")
+            self.problems.append(f"{where}: {error}; cards go out without a summary")
             return Llm(mode, unusable=str(error))
-        lang = self._parsed(options.get("lang", ""), self["NOTIFY_LANG"], one_of("zh", "en"), f"lang in {where}")
-        protocol = self._parsed(options.get("protocol", ""), "", one_of("anthropic", "openai"), f"protocol in {where}")
-        return Llm(mode, url, model, key, lang, protocol)
+        lang = self._parsed(options.get("lang", ""), self.lang, one_of("zh", "en"), f"lang of {where}")
+        protocol = self._parsed(options.get("protocol", ""), "", one_of("anthropic", "openai"), f"protocol of {where}")
+        return Llm(mode, url, model, key, lang, protocol, network=self.network)
 
     def _project_may_use(self, url: str, user_gaap: Json) -> bool:
+        """A project may choose among the ways out that the user has opened, and open none itself."""
         trusted = self["GAAP_TRUSTED_HOSTS"].replace(",", " ").split()
-        if "compress" in user_gaap:
-            trusted.append(string(mapping(user_gaap["compress"]).get("base_url")).strip() or DEFAULT_LLM_URL)
+        if "compress" in user_gaap or string(user_gaap.get("llm_mode")).strip().lower() not in ("", "none"):
+            trusted.append(string(mapping(user_gaap.get("compress")).get("base_url")).strip() or DEFAULT_LLM_URL)
+        has_own_key = any(source is not self._project_file for source in self._sources("GAAP_API_KEY"))
+        if has_own_key and "compress" not in user_gaap and not self["GAAP_TRUSTED_HOSTS"]:
+            trusted += [f"https://{host}" for host in PROVIDERS]
         # A host that was named with https must not be downgraded to http by a project.
         scheme = urlsplit(url).scheme
         named = [name if "://" in name else f"{scheme}://{name}" for name in trusted]
-        named = named or [f"https://{host}" for host in PROVIDERS]
         allowed = [host_of(name) for name in named if scheme in ("https", urlsplit(name).scheme)]
         return is_loopback(host_of(url)) or host_of(url) in allowed
 
-    def _api_key(self, key: str, from_project: bool) -> str:
+    def _model_and_key(self, url: str, options: dict[str, str], *, from_project: bool) -> tuple[str, str]:
+        if provider := PROVIDERS.get(host_of(url)):
+            options = {"model": provider[0], "api_key": "$GAAP_API_KEY", **options}
+        key = options.get("api_key", "")
         if key.startswith("$"):
             name = key[1:].strip("{}")
             if from_project and name != "GAAP_API_KEY":
@@ -547,7 +814,9 @@ class Settings:
             key = sources[0].get(name)
         if not (key.isascii() and key.isprintable()):
             raise ValueError("api_key holds characters that no key has")
-        return key
+        if not options.get("model"):
+            raise ValueError("model is missing")
+        return options["model"], key
 
 
 def current_project() -> Path:
@@ -556,7 +825,8 @@ def current_project() -> Path:
 
 # --- 3. State ---------------------------------------------------------------------------------------------------------
 
-MARKS = STATE / "marks"
+STATE = Path(STATE_DIR)
+MARKS = STATE / "marks"  # a file for each thing that must happen only once
 MAX_MARKS = 2000
 MUTE_FILE = STATE / "muted-until"
 DEFAULT_MUTE = "2h"
@@ -570,9 +840,10 @@ def digest(*parts: object) -> str:
 
 def open_private(path: Path, mode: str) -> IO[bytes]:
     """Open one of our files, making its folders. Only the user can read what this creates."""
-    for folder in () if path.parent.is_dir() else reversed(path.parents):
-        if folder.is_relative_to(CLAUDE_DIR):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        for folder in reversed(path.parents):
+            if folder.is_relative_to(CLAUDE_DIR):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
@@ -582,11 +853,13 @@ def lock(file: IO[bytes], *, wait: bool = True) -> bool:
         if sys.platform == "win32":
             import msvcrt
 
+            file.seek(1 << 30)  # Windows lets nobody else read the bytes that are locked
             msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+            file.seek(0)
         else:
             import fcntl
 
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -617,20 +890,34 @@ def read_state(path: Path) -> Json:
 
 
 def write_state(path: Path, state: Json) -> None:
-    """For what can be done without, on a full disk."""
+    """Write JSON state. Errors are ignored: callers work without it."""
     with contextlib.suppress(OSError), open_private(path, "wb") as file:
         file.write(encode(state))
 
 
-def mark(name: str, within: float = DAY) -> bool:
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open_private(temporary, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        os.replace(temporary, path)
+    except OSError as error:
+        remove(temporary)
+        raise Problem(f"{path} cannot be written: {error.strerror}") from None
+
+
+def claim_once(name: str, within: float = DAY) -> bool:
     """Record that something happens now. True if it had not happened `within` the last seconds."""
     try:
         with open_private(MARKS / name, "ab") as file:
             lock(file)
-            fresh = not os.fstat(file.fileno()).st_size or age(MARKS / name) > within
+            is_first = not os.fstat(file.fileno()).st_size or age(MARKS / name) > within
             file.truncate(1)
             os.utime(MARKS / name)
-            return fresh
+            return is_first
     except OSError:
         return True  # on a full disk, two cards are better than none
 
@@ -638,12 +925,12 @@ def mark(name: str, within: float = DAY) -> bool:
 def prune(folder: Path, seconds: float, count: int) -> None:
     """Keep at most `count` files, the newest, and none much older than `seconds`. Most calls only count them."""
     with contextlib.suppress(OSError):
-        crowded = len(os.listdir(folder)) > count
-        if not crowded and age(MARKS / f"pruned-{folder.name}") < 3600:
+        is_crowded = len(os.listdir(folder)) > count
+        if not is_crowded and age(MARKS / f"pruned-{folder.name}") < 3600:
             return
-        mark(f"pruned-{folder.name}")
+        claim_once(f"pruned-{folder.name}")
         for rank, (file_age, path) in enumerate(sorted((age(path), path) for path in folder.iterdir())):
-            if (crowded and rank >= 0.75 * count) or file_age > seconds:
+            if (is_crowded and rank >= 0.75 * count) or file_age > seconds:
                 remove(path)
 
 
@@ -653,6 +940,15 @@ def muted_until() -> float:
         if (until := number(float(MUTE_FILE.read_bytes()))) > time.time():
             return until
     return 0
+
+
+def start_mute(length: str) -> float:
+    """Returns its seconds. Raises ValueError for a length without its unit."""
+    if not length[-1:].isalpha():
+        raise ValueError("expected a unit")
+    seconds = parse_seconds(length)
+    write_atomically(MUTE_FILE, repr(time.time() + seconds).encode())
+    return seconds
 
 
 class Deadline:
@@ -667,12 +963,15 @@ class Deadline:
 
 # --- 4. Transcript ----------------------------------------------------------------------------------------------------
 
+PLUGIN_NAME = "feishu-notify"
 MAX_LINE_BYTES = 16_000_000  # a longer line is passed over
 BLOCK_BYTES = 1 << 16
 HEAD_BYTES = 1000
 TITLE_SEARCH_BYTES = 2_000_000
-KEPT_TEXT_LENGTH = 50_000  # of a turn's ending: more than twice what a card or an LLM gets
+CALL_SEARCH_BYTES = 8_000_000
+KEPT_TEXT_LENGTH = 100_000  # of a turn's ending
 KEPT_THINKING_BYTES = 500_000
+EDITING_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
 # User lines that Claude Code writes without a flag, and that start no turn.
 NOT_PROMPTS = (
     "<command-name>",
@@ -684,6 +983,17 @@ NOT_PROMPTS = (
 )
 
 
+class Origin(Enum):
+    """Who gave Claude a prompt."""
+
+    PERSON = auto()
+    CHAT = auto()
+    TEAMMATE = auto()
+    SCHEDULE = auto()
+    TASK = auto()
+    HOOK = auto()  # or another plugin
+
+
 class Turn(NamedTuple):
     text: str
     thinking: str
@@ -692,6 +1002,9 @@ class Turn(NamedTuple):
     ended: float
     identity: str  # tells turns apart where the transcript has no prompt ids
     caught_up: bool  # whether the transcript already held the closing message
+    origin: Origin | None
+    edited: list[str]  # paths
+    refused: list[Json]  # the calls that auto mode did not let run
 
 
 def lines_backwards(
@@ -700,46 +1013,43 @@ def lines_backwards(
     """Lines from the last to the first, for `limit` bytes. One whose head is not `wanted` is never held in memory."""
 
     def read(start: int, stop: int) -> bytes:
-        if stop <= position + len(block):
-            return block[start - position : stop - position]
+        if stop <= block_start + len(block):
+            return block[start - block_start : stop - block_start]
         file.seek(start)
         return file.read(stop - start)
 
-    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else "", "rb", buffering=0) as file:
-        size = position = end = file.seek(0, os.SEEK_END)
-        while position and size - position < limit:
-            newline = min(position, BLOCK_BYTES)
-            position = file.seek(position - newline)
+    if not os.path.isfile(path):  # opening a pipe would never return
+        return
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        size = block_start = line_end = file.seek(0, os.SEEK_END)
+        while block_start and size - block_start < limit:
+            newline = min(block_start, BLOCK_BYTES)
+            block_start = file.seek(block_start - newline)
             block = file.read(newline)
-            while newline >= 0 and ((newline := block.rfind(b"\n", 0, newline)) >= 0 or not position):
-                start = position + newline + 1
-                if end - start <= MAX_LINE_BYTES and wanted(read(start, min(end, start + HEAD_BYTES))):
-                    yield read(start, end)
-                end = start - 1
+            while newline >= 0:
+                newline = block.rfind(b"\n", 0, newline)
+                if newline < 0 and block_start:  # the line begins in an earlier block
+                    break
+                start = block_start + newline + 1
+                if line_end - start <= MAX_LINE_BYTES and wanted(read(start, min(line_end, start + HEAD_BYTES))):
+                    yield read(start, line_end)
+                line_end = start - 1
 
 
-def conversation_backwards(path: Path) -> Iterator[bytes]:
-    """Without the tool results and the copies of API requests, which make up most of the bytes."""
-
-    def wanted(head: bytes) -> bool:
-        is_result = b'"type":"tool_result"' in head and b'"assistant"' not in head
-        return not is_result and not head.startswith(b'{"type":"api-request')
-
-    return lines_backwards(path, wanted=wanted)
+def is_tool_result(head: bytes) -> bool:
+    return b'"type":"tool_result"' in head and b'"assistant"' not in head
 
 
-def encoding_problem(path: Path) -> str:
-    """For a transcript that an editor has saved in its own way."""
-    tail = b"\n".join(reversed(list(lines_backwards(path, BLOCK_BYTES))))
-    if b"{\0" in tail or tail.decode("utf-8", "ignore").encode()[:-4] not in tail:  # its end may be half written
-        return "; the transcript is not UTF-8 text"
-    return "; the transcript's lines end in a bare CR" if b"}\r{" in tail else ""
+def is_conversation(head: bytes) -> bool:
+    """False for tool results and copies of API requests, which make up most of a transcript's bytes."""
+    return not is_tool_result(head) and not head.startswith(b'{"type":"api-request')
 
 
 def content_blocks(entry: Json, kind: str) -> list[Json]:
     content = mapping(entry.get("message")).get("content")
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else mappings(content)
-    return [block for block in blocks if block.get("type") == kind]
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    return [block for block in mappings(content) if block.get("type") == kind]
 
 
 def texts(entries: Iterable[Json], kind: str = "text") -> list[str]:
@@ -763,47 +1073,78 @@ def starts_turn(entry: Json) -> bool:
         return "turnOrigin" in entry
     if "turnOrigin" in entry or mapping(entry.get("origin")).get("kind") == "human":
         return True
-    said = texts([entry])
-    return not said[0].startswith(NOT_PROMPTS) if said else bool(content_blocks(entry, "image"))
+    if said := texts([entry]):
+        return not said[0].startswith(NOT_PROMPTS)
+    return bool(content_blocks(entry, "image"))
 
 
-def is_human_prompt(entry: Json) -> bool:
-    """A prompt that a person gave, to start a turn or in the middle of one."""
+def prompt_origin(entry: Json) -> Origin | None:
+    """Who gave a prompt, to start a turn or in the middle of one. None for any other line."""
     queued = mapping(entry.get("attachment"))
     if queued.get("type") == "queued_command" and queued.get("commandMode", "prompt") == "prompt":
-        origin, text = queued.get("origin"), string(queued.get("prompt"))
-    elif starts_turn(entry) and not entry.get("isMeta"):
-        origin, text = entry.get("origin"), "".join(texts([entry])[:1])
+        origin, text = mapping(queued.get("origin")), string(queued.get("prompt"))
+    elif starts_turn(entry):
+        origin, text = mapping(entry.get("origin")), "".join(texts([entry])[:1])
     else:
-        return False
-    return mapping(origin).get("kind", "human") == "human" and not text.startswith("<task-notification>")
+        return None
+    if entry.get("turnOrigin") == "scheduled":
+        return Origin.SCHEDULE
+    if origin.get("kind") == "plugin" and origin.get("name") == PLUGIN_NAME:
+        return Origin.CHAT
+    if origin.get("kind") == "task-notification" or text.startswith("<task-notification>"):
+        return Origin.TASK
+    if origin.get("kind") != "human" and text.startswith(("Another Claude session", "<teammate-message")):
+        return Origin.TEAMMATE
+    if entry.get("isMeta") or origin.get("kind", "human") != "human":
+        return Origin.HOOK
+    return Origin.PERSON
 
 
 def typed_at(entry: Json) -> float | None:
     """A queued prompt is stamped when its turn starts, which can be long after it was typed."""
-    sent = entry.get("sentAtMs")
-    return sent / 1000 if entry.get("promptSource") == "queued" and isinstance(sent, (int, float)) else stamp(entry)
+    if entry.get("promptSource") == "queued" and number(entry.get("sentAtMs")):
+        return number(entry["sentAtMs"]) / 1000
+    return stamp(entry)
 
 
-def last_prompt_time(path: Path, earliest: float, latest: float) -> float | None:
-    """When a person last gave a prompt. The search ends at the first line from before `earliest`, with its time."""
+class Prompt(NamedTuple):
+    time: float
+    origin: Origin | None  # None if the search ended before it: the prompt is older than `time`
+
+
+def last_prompt(path: Path, earliest: float, latest: float) -> Prompt | None:
+    """The last prompt from a person or the chat. The search ends at the first line from before `earliest`."""
     oldest = None
-    for entry in map(parse_object, conversation_backwards(path)):
-        if (written := stamp(entry)) is not None and written <= latest:
-            if is_human_prompt(entry):
-                return typed_at(entry)
-            if (oldest := written) < earliest:
-                break
+    for entry in map(parse_object, lines_backwards(path, wanted=is_conversation)):
+        written = stamp(entry)
+        if written is None or written > latest:
+            continue
+        if (origin := prompt_origin(entry)) in (Origin.PERSON, Origin.CHAT):
+            return Prompt(typed_at(entry) or written, origin)
+        oldest = Prompt(written, None)
+        if written < earliest:
+            break
     return oldest
 
 
+def first_prompt(path: Path) -> str:
+    if not os.path.isfile(path):
+        return ""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for line in io.BytesIO(file.read(4 * BLOCK_BYTES)):
+            if b'"user"' in line and prompt_origin(entry := parse_object(line)) in (Origin.PERSON, Origin.CHAT):
+                return re.sub(r"</?[\w-]+(?: [^<>]{0,99})?>", " ", " ".join(texts([entry]))[:2000]).strip()
+    return ""
+
+
 def session_title(path: Path) -> str:
+    """The name that the user chose, else the one that Claude Code made, else the first prompt."""
     generated = ""
     for entry in map(parse_object, lines_backwards(path, TITLE_SEARCH_BYTES, lambda head: b'-title"' in head)):
         if chosen := string(entry.get("customTitle")):
             return chosen
         generated = generated or string(entry.get("aiTitle"))
-    return generated
+    return generated or first_prompt(path)
 
 
 def is_reply(entry: Json) -> bool:
@@ -816,29 +1157,66 @@ class Replies:
 
     def __init__(self, *, sidechain: bool = False) -> None:
         self.entries: deque[Json] = deque()  # in the order of the file
+        self.edited: list[str] = []  # these two are in reverse order
+        self.refused: list[Json] = []
         self._thoughts: deque[bytes] = deque()
-        self._sidechain, self._text_length, self._thinking_bytes = sidechain, 0, 0
+        self._sidechain = sidechain
+        self._text_length = self._thinking_bytes = 0
+        self._succeeded: set[str] = set()  # ids of calls
+        self._blocked: set[str] = set()
 
     def _parse(self, line: bytes) -> Json:
         entry = parse_object(line)
-        return {} if entry.get("isSidechain") and not self._sidechain else entry
+        if entry.get("isSidechain") and not self._sidechain:
+            return {}
+        return entry
+
+    def wants(self, head: bytes) -> bool:
+        """Whether a line is worth reading whole. The head of a tool result tells enough about its call."""
+        if not is_tool_result(head):
+            return is_conversation(head)
+        if b"auto mode" in head.lower():
+            return True
+        if b'"is_error":true' not in head and (call := re.search(rb'"tool_use_id":"([\w-]+)', head)):
+            self._succeeded.add(call[1].decode())
+        return False
+
+    def _keep_thought(self, line: bytes) -> None:
+        self._thoughts.appendleft(line)
+        self._thinking_bytes += len(line)
+        while self._thinking_bytes - len(self._thoughts[-1]) > KEPT_THINKING_BYTES:
+            self._thinking_bytes -= len(self._thoughts.pop())
+
+    def _note_calls(self, entry: Json) -> None:
+        for call in content_blocks(entry, "tool_use"):
+            arguments, call_id = mapping(call.pop("input", None)), string(call.get("id"))
+            if call_id in self._blocked:
+                self.refused.append({**call, "input": arguments})
+            elif call_id in self._succeeded and call.get("name") in EDITING_TOOLS:
+                self.edited.append(string(arguments.get("file_path") or arguments.get("notebook_path")))
+
+    def _note_results(self, entry: Json) -> None:
+        for result in content_blocks(entry, "tool_result"):
+            if string(entry.get("toolDenialKind")).startswith("automode"):
+                self._blocked.add(string(result.get("tool_use_id")))
+            elif not result.get("is_error"):
+                self._succeeded.add(string(result.get("tool_use_id")))
 
     def take(self, line: bytes) -> Json:
         """Keeps a reply. Returns any other entry."""
         if b'"thinking"' in line:
-            self._thoughts.appendleft(line)
-            self._thinking_bytes += len(line)
-            while self._thinking_bytes - len(self._thoughts[-1]) > KEPT_THINKING_BYTES:
-                self._thinking_bytes -= len(self._thoughts.pop())
-        past_closing_message = len(self.entries) > 20 and b'"role":"assistant"' in line[:HEAD_BYTES]
-        if past_closing_message and (self._text_length > KEPT_TEXT_LENGTH or b'"text"' not in line):
+            self._keep_thought(line)
+        is_past_closing_message = len(self.entries) > 20 and b'"role":"assistant"' in line[:HEAD_BYTES]
+        adds_text = self._text_length <= KEPT_TEXT_LENGTH and b'"text"' in line
+        if is_past_closing_message and not (adds_text or self._blocked or b'_path"' in line):
             return {}
         if not is_reply(entry := self._parse(line)):
+            self._note_results(entry)
             return entry
-        for call in content_blocks(entry, "tool_use"):
-            call.pop("input", None)
-        self.entries.appendleft(entry)
-        self._text_length += sum(map(len, texts([entry])))
+        self._note_calls(entry)
+        if adds_text or not is_past_closing_message:
+            self.entries.appendleft(entry)
+            self._text_length += sum(map(len, texts([entry])))
         return {}
 
     def thinking(self) -> str:
@@ -850,21 +1228,28 @@ def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Re
 
     The file may end before that turn (it lags) or after it (a queued prompt starts at once).
     """
-    replies, over, other_turns = Replies(), False, 0
-    for line in conversation_backwards(path):
+
+    def wanted(head: bytes) -> bool:
+        return replies.wants(head)
+
+    replies, is_over, other_turns = Replies(), False, 0
+    for line in lines_backwards(path, wanted=wanted):
         entry = replies.take(line)
         if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
-            over = over or not replies.entries
+            is_over = is_over or not replies.entries
         elif starts_turn(entry):
             if prompt_id and "promptId" in entry:
                 if entry["promptId"] == prompt_id:
                     return entry, replies, False
             elif replies.entries or (stamp(entry) or 0) <= fired:
-                return entry, replies, over
-            replies, over, other_turns = Replies(), False, other_turns + 1
+                return entry, replies, is_over
+            replies, is_over = Replies(), False
+            other_turns += 1
             if other_turns > 2:
                 break
-    return ({}, Replies(), False) if other_turns else (None, replies, over)
+    if other_turns:
+        return {}, Replies(), False
+    return None, replies, is_over
 
 
 def subagent_folder(transcript: Path) -> Path:
@@ -876,7 +1261,7 @@ def newest_subagent_replies(transcript: Path) -> Replies:
     with contextlib.suppress(OSError, ValueError):
         files = subagent_folder(transcript).rglob("*.jsonl")
         newest = max(files, key=lambda file: (file.name.startswith("agent-"), file.stat().st_mtime))
-        for line in conversation_backwards(newest):
+        for line in lines_backwards(newest, wanted=replies.wants):
             replies.take(line)
     return replies
 
@@ -892,85 +1277,150 @@ def ends_with(parts: list[str], message: str) -> bool:
     return not rest
 
 
+def closing_message(replies: deque[Json]) -> str:
+    """The text blocks of the last message, unless it called a tool. The event holds only the last of them."""
+    message_id = mapping(replies[-1].get("message")).get("id")
+    closing = [reply for reply in replies if mapping(reply.get("message")).get("id") == message_id]
+    if not message_id or any(content_blocks(reply, "tool_use") for reply in closing):
+        return ""
+    return "\n\n".join(texts(closing))
+
+
 def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Turn:
-    start, found, over = scan_turn(path, prompt_id, fired)
+    start, found, is_over = scan_turn(path, prompt_id, fired)
     if start is None and not texts(found.entries) and (subagent := newest_subagent_replies(path)).entries:
         found = subagent
     last_message = last_message.strip()
     caught_up = ends_with(texts(found.entries), last_message)
-    if over and not caught_up:  # that was the previous turn: nothing of this one is written yet
+    if is_over and not caught_up:  # that was the previous turn: nothing of this one is written yet
         start, found = {}, Replies()
-    replies = found.entries
-    parts = texts(replies) + ([] if caught_up else [last_message])
-    final = last_message or "".join(parts[-1:])
-    if caught_up and replies and (message_id := mapping(replies[-1].get("message")).get("id")):
-        closing = [reply for reply in replies if mapping(reply.get("message")).get("id") == message_id]
-        if not any(content_blocks(reply, "tool_use") for reply in closing):
-            final = "\n\n".join(texts(closing)) or final
-    first = start or (replies[0] if replies else {})
-    ended = (stamp(replies[-1]) if caught_up and replies else None) or fired
-    identity = "" if prompt_id and "promptId" in first else string(first.get("uuid") or first.get("timestamp"))
-    return Turn("\n\n".join(parts), found.thinking(), final, stamp(first), ended, identity, caught_up)
+    replies, parts = found.entries, texts(found.entries)
+    if not caught_up:
+        parts.append(last_message)
+    final, ended = last_message or "".join(parts[-1:]), fired
+    if caught_up and replies:
+        final = closing_message(replies) or final
+        ended = stamp(replies[-1]) or fired
+    first = start or next(iter(replies), {})
+    return Turn(
+        text="\n\n".join(parts),
+        thinking=found.thinking(),
+        final=final,
+        began=stamp(first),
+        ended=ended,
+        identity=string(first.get("uuid") or first.get("timestamp")),
+        caught_up=caught_up,
+        origin=prompt_origin(first),
+        edited=list(dict.fromkeys(filter(None, reversed(found.edited)))),
+        refused=found.refused[::-1],
+    )
 
 
-# --- 5. When to notify ------------------------------------------------------------------------------------------------
+def words_before_call(path: Path) -> str:
+    """What Claude has said since the last prompt or tool result."""
+    said: list[Json] = []
+    for entry in map(parse_object, lines_backwards(path, 8 * BLOCK_BYTES)):
+        if entry.get("type") == "user":
+            break
+        if is_reply(entry):
+            said.insert(0, entry)
+    return "\n\n".join(texts(said))
 
-POLL_SECONDS = 0.25
-CLAUDE_SESSIONS = Path(CLAUDE_DIR, "sessions")  # a file for each running Claude Code
-CALL_SEARCH_BYTES = 8_000_000
+
+# --- 5. Needs input ---------------------------------------------------------------------------------------------------
+
 KEYWORDS = (
     r"[?？]|要不要|是否|可以吗|怎么样|如何|什么|哪个|[吗呢]\W*$|确认|选择|输入|告诉我"
     r"|(?<![a-z])(?:need|want|should|would you|can you|please|let me know|confirm|choose|select|prefer|approve"
     r"|accept|reject)"
 )
-REQUEST = "|".join(
-    [
-        # Asks outright.
-        r"\bplease\b(?! note| see| refer)|\b(?:let me know|tell me|reply with|say the word|want me to|your call)\b",
-        r"^(?:choose|pick|select|confirm|paste|send me)\b|^try\b.*\b(?:now|again)\b",
-        r"告诉我|[发贴]给我|要不要|[吗呢]\W*$|请(?:[你您]|先?(?:确认|选择|提供|回复|输入|告知|审))|确认一下",
-        # Says that it is waiting for the user.
-        r"\b(?:i need|i'll need|waiting (?:for|on)|awaiting|needs|requires) your?\b|\bi'm blocked\b",
-        r"\bonce you\b.*\bi(?:'ll| can| will)\b|\b(?:and|then) i(?:'ll| can| will) (?:continue|proceed|retry|resume)",
-        r"(?<!不)需要[你您]|等[你您].{0,6}(?:回复|确认|决定|指示|消息)|[你您](?:来|需要)(?:确认|决定|选)|确认后.?我",
-        # Offers a next step.
-        r"\b(?:if|when|whenever) you(?:'d)? (?:want|like|prefer)(?:\W*$|,? (?:or|i can|i'll)\b)",
-        r"(?:需要|愿意|想)的话.*我(?:可以|再|就|来)",
-    ]
-)
+# Each rule is tried on one lower-cased sentence of a message's last two paragraphs.
+REQUEST = r"""(?x)
+    \bplease\b(?!\ note|\ see|\ refer)                                      # Please add the key.
+  | \b(?:let\ me\ know|tell\ me|reply\ with|want\ me\ to|your\ call|report\ back|ping\ me)\b
+  | ^(?:choose|pick|select|confirm|paste|send\ me|share)\b                  # Pick one.
+  | \b(?:and|then)\ (?:paste|send\ me|show\ me|share\ (?:the|what))\b       # Run it and paste the output.
+  | 告诉我|[发贴传]给我|[跟和]我说|说一声|回复我|要不要|[吗呢]\W*$|确认一下
+  | (?<![申邀聘])请(?!求|注意|参[考见阅]|放心|知悉|见)|麻烦[你您]            # 请刷新页面。
+    # Claude waits for the user:
+  | \b(?:i\ need|i'll\ need|waiting\ (?:for|on)|wait\ for|awaiting|needs|requires|pending)\ your?\b
+  | \bi(?:'m|\ am|'ll|\ will|'ve)?\ (?:be\ )?(?:blocked|paus|wait\ (?:here|until)|hold(?:ing)?\ off|stand(?:ing)?\ by)
+  | ^(?:pausing|paused|standing\ by|holding\ off|stopping\ here|awaiting)\b # Pausing here.
+  | ^waiting\b.*\byour?\b|\bready\ for\ your?\b                             # Ready for your review.
+  | \b(?:until|ready\ when(?:ever)?|when(?:ever)?)\ you(?:'re\ (?:ready|done)|'ve|\ are\W*$|\ (?:say|give|confirm))
+  | \b(?:once|after|when|until)\ (?:you|that's|it's|that\ is)\b.*\b(?:i|we)(?:'ll|\ can|\ will)\b
+  | \bi(?:'ll|\ will|\ can|\ won't|\ can't)\b.*\b(?:once|after|when|until|as\ soon\ as)\ you\b
+  | \b(?:and|then)\ i(?:'ll|\ can|\ will)\ \w|\b(?:say|give)\ the\ word|\byour\ (?:go-ahead|go\ ahead|green\ light)
+  | (?<![不无])需要[你您]|等(?:待)?[你您]|[你您](?:来|需要)(?:确认|决定|选)|先(?:暂停|停在|停一下)
+  | (?:[你您].*|确认|完成|好)(?:之|以)?[后了].?我(?:再|就|会|来|继续)       # 你登录后我再继续。
+    # Claude offers a next step:
+  | \b(?:if|when|whenever)\ you(?:'d)?\ (?:want|like|prefer)(?:\W*$|,?\ (?:or|i\ can|i'll)\b)
+  | (?:需要|愿意|想)的话.*我(?:可以|再|就|来)
+"""
+# An instruction opens a sentence or a clause with a verb, and no subject.
+INSTRUCTION_START = r"(?:^|[,;:—–]\ ?|\ -\ )(?:(?:now|then|first|next|so|just|go\ ahead\ and|you\ can\ now)\ )*"
+INSTRUCTION = rf"""(?x)
+    {INSTRUCTION_START}(?:
+        (?:try|retry|give\ \w+\ (?:a|another)\ (?:try|shot|go))\b           # Try it again.
+      | (?:hard[-\ ])?(?:refresh|reload|restart|re-?run|reopen|test)\ (?:the|your|it|and|again|now)\b
+      | (?:take|have)\ a\ look|(?:check|see)\ (?:if|whether|it\ now|again)\b
+      | (?:say|type|reply)\ \ |(?:run|use)\b.*:$                            # Say "go". Run this:
+      | (?:run|open|visit|click|go\ to)\ (?:this|these|that|it|the|your|\ (?:and|again|then|now))\b
+      | (?:log|sign)\ in\b
+    )
+  | ^(?!i\b|we\b|it\b|the\b|this\b|\w+(?:ed|s)\b)\w+\b.*\b(?:and|then)\ (?:try\ again|see\ (?:if|whether|what|how))\b
+  | \byou(?:'ll|\ will)?\ (?:need|have)\ to\ \w                             # You need to log in first.
+  | ^(?!.*我).*(?:试试|试一?下|再试|看看|看一下)                            # 刷新页面看看。
+  | ^(?!.*我)[你您现在先再]*(?:刷新|重启|重新|打开|运行|执行).*(?:一下|[:：]$)
+  | ^[你您]?(?:回复|输入)(?:即可|就|后|，|$)                                # 回复「继续」即可。
+"""
 # Sign-offs that wait for nothing.
-COURTESY = (
-    r"(?:please )?(?:let me know|tell me) if (?:any|there|you (?:need|run|hit|see|have|notice)|you\S* \w+ any).*"
-    r"|if (?:you (?:need|run|hit|see|have|notice)|anything|there).*(?:let me know|tell me).*"
-    r"|^(?:is there |(?:do you )?need )?anything else.*"
-    r"|(?:如果?|若)还?[有需].{0,20}(?:告诉|联系|找)我\W*$|随时(?:告诉|联系|找|问)我|^还?有(?:什么)?(?:其他|别的).{0,12}吗.*"
-)
+COURTESY = r"""(?x)
+    (?:please\ )?(?:let\ me\ know|tell\ me)\ if\ (?:any|there|you\ (?:need|run|hit|see|have|notice)|you\S*\ \w+\ any).*
+  | if\ (?:you\ (?:need|run|hit|see|have|notice)|anything|there).*(?:let\ me\ know|tell\ me).*
+  | ^(?:is\ there\ |(?:do\ you\ )?need\ )?anything\ else.*
+  | (?:如果?|若)还?[有需].{0,20}(?:告诉|联系|找)我\W*$|请?随时(?:告诉|联系|找|问)我
+  | ^还?有(?:什么)?(?:其他|别的).{0,12}吗.*
+"""
 # Words in code, links and quotation marks are not addressed to the user.
 QUOTED = r"`[^`\n]*`|https?://[!-~]*[\w/]|\"[^\"\n]{0,200}\"|“[^”\n]{0,200}”|「[^」\n]{0,200}」"
 LIST_ITEM = r"\s*(?:[-*+]|\d+[.)、]|[A-Za-z][.)])\s"
+FENCE = r"(?P<indent>\s*(?:[-*+] +|\d+\. +)?)(?P<fence>`{3,}|~{3,}(?!~))(?P<info>[^`]*)"
+LANGUAGES = (
+    "bash c cpp csharp css diff dockerfile go html ini java javascript js json jsonc jsx kotlin markdown md php "
+    "powershell py python ruby rust sh shell sql swift text toml ts tsx typescript xml yaml yml zsh"
+)
+
+Piece = tuple["str | None", str]  # (None, prose) or (language, code)
 
 
-FENCE = r"(\s*(?:[-*+] +|\d+\. +)?)(`{3,}|~{3,}(?!~)) *([\w+#-]*)(?:[^\w`][^`]*)?"
+def opened_code(info: str) -> tuple[str, list[str]]:
+    """A fence's language and first lines. Any other words after a fence would not be shown, so they become a line."""
+    if not info or info.lower() in LANGUAGES.split():
+        return info, []
+    return "", [info]
 
 
-def split_fences(markdown: str) -> list[tuple[str | None, str]]:
-    """Markdown as pieces: (None, prose) or (language, code). A fence left open runs to the end."""
+def split_fences(markdown: str) -> list[Piece]:
+    """A fence left open runs to the end."""
     pieces: list[tuple[str | None, list[str]]] = [(None, [])]
-    fence, indent, nested = "", 0, False
+    fence, indent, is_nested = "", 0, False
     for line in markdown.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
         language, lines = pieces[-1]
-        opening = re.fullmatch(FENCE, line) if "```" in line or "~~~" in line else None
+        opening = None
+        if "```" in line or "~~~" in line:
+            opening = re.fullmatch(FENCE, line)
         if not fence and opening:
-            fence, indent = opening[2], len(opening[1])
-            pieces.append((opening[3], []))
+            fence, indent = opening["fence"], len(opening["indent"])
+            pieces.append(opened_code(opening["info"].strip()))
         elif not fence:
             lines.append(line)
-        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not nested:
+        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]) and not is_nested:
             fence = ""
             pieces.append((None, []))
         else:
-            if opening and opening[2] == fence and language in ("markdown", "md"):
-                nested = bool(opening[3])  # Claude quotes documents without lengthening the outer fence
+            if opening and opening["fence"] == fence and language in ("markdown", "md"):
+                is_nested = bool(opening["info"].strip())  # Claude quotes documents without lengthening the outer fence
             lines.append(line[:indent].lstrip() + line[indent:])
     return [(language, "\n".join(lines)) for language, lines in pieces if lines]
 
@@ -998,47 +1448,134 @@ def closing_lines(prose: str) -> list[str]:
     return lines
 
 
+def is_question(words: str, *, is_followed: bool) -> bool:
+    """ "Why? Because ..." is rhetorical, unless it speaks of you or me."""
+    if not re.search(r"[?？][*_)）]*$", words):
+        return False
+    answers_itself = is_followed and re.search(r"^(?:why|what|how|the)\b|为什么|为何|原因|怎么", words)
+    return not answers_itself or bool(re.search(r"\b(?:you|your|me|i|we|or)\b|[你您我]|还是", words))
+
+
+def is_request(words: str, *, is_list_item: bool) -> bool:
+    """Lists mostly report what was done, or give steps for later."""
+    if is_list_item and not words.startswith(("please", "let me know", "请")):
+        return False
+    return bool(re.search(REQUEST, words) or re.search(INSTRUCTION, words))
+
+
 def find_request(message: str) -> str:
     """The sentence in which a final message asks the user for something, or "" if it only reports."""
     prose = "\n\n".join(text for language, text in split_fences(message) if language is None).strip()[-4000:]
     if "\n" not in prose and len(sentences(prose)) == 1:
-        return prose if re.search(f"{KEYWORDS}|{REQUEST}", own_words(prose)) else ""
+        if re.search(KEYWORDS, own_words(prose)) or is_request(own_words(prose), is_list_item=False):
+            return prose
+        return ""
     requests = []
     for line in reversed(closing_lines(prose)):
-        item = re.match(LIST_ITEM, line)
-        for distance, sentence in enumerate(reversed(sentences(line[item.end() :] if item else line))):
+        bare_line = re.sub(f"^{LIST_ITEM}", "", line)
+        for distance, sentence in enumerate(reversed(sentences(bare_line))):
             words = re.sub(COURTESY, "", own_words(sentence))
             if line.startswith("#") and not re.search(r"\byou|[你您]", words):
                 continue
-            if re.search(r"[?？][*_)）]*$", words):
-                # "Why? Because ..." is rhetorical, unless it speaks of you or me.
-                answers_itself = distance and re.search(r"^(?:why|what|how|the)\b|为什么|为何|原因|怎么", words)
-                if not answers_itself or re.search(r"\b(?:you|your|me|i|we|or)\b|[你您我]|还是", words):
-                    return sentence
-            elif (not item or words.startswith(("please", "let me know", "请"))) and re.search(REQUEST, words):
+            if is_question(words, is_followed=distance > 0):
+                return sentence
+            if is_request(words, is_list_item=bare_line != line):
                 requests.append(sentence)
-    if not requests and (blocked := re.search(r"(?im)^[^|>\n]*?(?:\bI need you to|(?<!不)需要[你您]).*", prose)):
-        return blocked[0]  # said outright, it counts wherever it stands
-    return requests[0] if requests else ""
+    if requests:
+        return requests[0]
+    if said_outright := re.search(r"(?im)^[^|>\n]*?(?:\bI need you to|(?<!不)需要[你您]).*", prose):
+        return said_outright[0]
+    return ""
 
 
-class Hook(NamedTuple):
-    """One event, the settings of its project, and when it was fired."""
+# --- 6. Hook events ---------------------------------------------------------------------------------------------------
 
-    event: Json
+REPLY_VARIABLE = "CLAUDE_NOTIFY_REPLY_SESSION"  # the session of a `claude -p` that the server started
+CLAUDE_SESSIONS = Path(CLAUDE_DIR, "sessions")  # a file for each running Claude Code
+
+
+class SessionKind(Enum):
+    TERMINAL = auto()
+    BACKGROUND = auto()  # `claude --bg`: its dialogs wait like a terminal's
+    HOST = auto()  # an IDE or another program with dialogs of its own
+    HEADLESS = auto()  # a plain `claude -p`: no decision means deny
+    MANUAL = auto()  # no Claude Code at all: someone runs the hook by hand
+
+
+def is_alive(pid: int) -> bool:
+    if sys.platform == "win32":  # where signal 0 is Ctrl-C
+        return True
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def ask_ps(pid: int, column: str) -> str:
+    import subprocess
+
+    with contextlib.suppress(OSError):
+        ps = subprocess.run(["ps", "-ww", "-o", f"{column}=", "-p", str(pid)], capture_output=True, check=False)
+        return os.fsdecode(ps.stdout).strip()
+    return ""
+
+
+class Client(NamedTuple):
+    """A running Claude Code, with the session that it should have open."""
+
+    pid: int  # 0 if it is not known
+    session: str
+
+    def record(self) -> Json:
+        """Its own, undocumented, file. One that names another session comes from a container that shares the folder."""
+        record = read_state(CLAUDE_SESSIONS / f"{self.pid}.json")
+        if record.get("sessionId", self.session) != self.session:
+            return {}
+        return record
+
+    def status(self) -> str:
+        """ "idle", "busy", "waiting" while any dialog is open, or "" if that is not known."""
+        return string(self.record().get("status"))
+
+    def has_died(self) -> bool:
+        return bool(self.pid) and not is_alive(self.pid)
+
+
+class HookEvent(NamedTuple):
+    """One event, with its session's settings and environment, and the time at which it was fired."""
+
+    fields: Json
     settings: Settings
     fired: float
+    arguments: str = ""  # Claude Code's command line
+    from_chat: bool = False  # whether a reply in the chat began this turn
+    takes_replies: bool = False  # whether a server listens to the chat
 
     def field(self, name: str) -> str:
-        return string(self.event.get(name))
+        return string(self.fields.get(name))
+
+    def variable(self, name: str) -> str:
+        return self.settings.environment.get(name, "")
 
     @property
-    def kind(self) -> str:
-        return self.field("hook_event_name") or ("Stop" if "transcript_path" in self.event else "")
+    def name(self) -> str:
+        if "transcript_path" in self.fields:
+            return self.field("hook_event_name") or "Stop"
+        return self.field("hook_event_name")
 
     @property
     def transcript(self) -> Path:
         return Path(os.path.expanduser(self.field("transcript_path")))
+
+    @property
+    def own_transcript(self) -> Path:
+        """A subagent's events name its parent's transcript."""
+        if agent := self.field("agent_id"):
+            return subagent_folder(self.transcript) / f"agent-{agent}.jsonl"
+        return self.transcript
 
     @property
     def session(self) -> str:
@@ -1052,42 +1589,84 @@ class Hook(NamedTuple):
         return next(named, self.settings.project.absolute())
 
     @property
-    def from_chat(self) -> bool:
-        """Whether a reply in the chat began this turn. A `claude -p` that the turn runs has another id."""
-        return bool(self.session) and os.environ.get(REPLY_VARIABLE) == self.session
+    def client(self) -> Client:
+        pid = self.variable("CLAUDE_PID")
+        if pid.isdecimal() and len(pid) < 10:
+            return Client(int(pid), self.session)
+        return Client(0, self.session)
 
     @property
-    def muted(self) -> bool:
-        return bool(muted_until()) and not self.from_chat
+    def session_kind(self) -> SessionKind:
+        entry_point, attended = self.variable("CLAUDE_CODE_ENTRYPOINT"), self.variable("CLAUDE_CODE_SESSION_ATTENDED")
+        if entry_point == "cli" and self.variable("CLAUDE_JOB_DIR"):
+            return SessionKind.BACKGROUND
+        if entry_point in ("claude-vscode", "claude-desktop") or "--permission-prompt-tool" in self.arguments:
+            return SessionKind.HOST
+        if attended == "0" or (attended != "1" and entry_point.startswith("sdk")):
+            return SessionKind.HEADLESS
+        if entry_point:
+            return SessionKind.TERMINAL
+        return SessionKind.MANUAL
+
+    @property
+    def is_attended(self) -> bool:
+        """Whether someone could answer a dialog at the desk."""
+        return self.session_kind not in (SessionKind.HEADLESS, SessionKind.MANUAL)
 
 
-def ask_ps(pid: int, column: str) -> str:
-    import subprocess
+def parse_event(envelope: Json) -> HookEvent:
+    if len(envelope["event"]) > MAX_EVENT_BYTES:
+        raise Problem(f"the event is larger than {MAX_EVENT_BYTES:,} bytes")
+    try:
+        fields = json.loads(envelope["event"].decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise Problem(f"the event on stdin is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise Problem("the event on stdin is not a JSON object")
+    for name in ("transcript_path", "cwd", "agent_id"):  # these become file names
+        if not string(fields.get(name)).isprintable():
+            fields[name] = encode_text(fields[name]).decode().replace("\0", "?")
+    environment = envelope["environment"]
+    project = environment.get("CLAUDE_PROJECT_DIR") or string(fields.get("cwd")) or environment.get("PWD") or HOME
+    event = HookEvent(fields, Settings(Path(project), environment, envelope["script"]), envelope["fired"])
+    arguments = envelope["arguments"]
+    if not arguments and event.client.pid and sys.platform == "darwin":
+        # ps loses the quoting, so the line only shows which options are there.
+        arguments = NEXT_ARGUMENT.join([LOST_ARGUMENT, *ask_ps(event.client.pid, "args").split()])
+    # A `claude -p` that such a turn runs inherits the variable, but has another session id.
+    from_chat = bool(event.session) and event.variable(REPLY_VARIABLE) == event.session
+    return event._replace(arguments=arguments, from_chat=from_chat)
 
-    with contextlib.suppress(OSError):
-        ps = subprocess.run(["ps", "-ww", "-o", f"{column}=", "-p", str(pid)], capture_output=True, check=False)
-        return os.fsdecode(ps.stdout).strip()
-    return ""
+
+# --- 7. Watching ------------------------------------------------------------------------------------------------------
+
+POLL_SECONDS = 0.25
+LONGEST_HOLD = 3  # times NOTIFY_DELAY
+KEYSTROKE_SECONDS = 8  # Linux does not move a terminal's access time more often
 
 
 def find_terminal(pid: int) -> str:
     """The device that a process reads keys from, or ""."""
     with contextlib.suppress(OSError):
-        device = os.readlink(f"/proc/{pid}/fd/0") if os.path.isdir("/proc/self/fd") else "/dev/" + ask_ps(pid, "tty")
+        has_proc = os.path.isdir("/proc/self/fd")
+        device = os.readlink(f"/proc/{pid}/fd/0") if has_proc else "/dev/" + ask_ps(pid, "tty")
         if device.startswith(("/dev/pts/", "/dev/tty")) and os.path.exists(device):
             return device
     return ""
 
 
 class Desk:
-    """Is the user at the keyboard? A terminal's access time is its last keystroke, to within 8 seconds."""
+    """Is the user at the keyboard? A terminal's access time is its last keystroke."""
 
-    def __init__(self, hook: Hook) -> None:
-        self._hook = hook
-        self._delay: float = hook.settings["NOTIFY_DELAY"] if is_interactive() else 0
-        self._longest = Deadline(hook.fired + 3 * self._delay)
-        self._last_prompt: float | None = None
-        self.terminal = find_terminal(claude_pid()) if is_interactive() and claude_pid() else ""
+    def __init__(self, event: HookEvent) -> None:
+        self._event = event
+        self.delay = 0.0
+        self.terminal = ""
+        if event.is_attended and not event.from_chat:
+            self.delay = event.settings["NOTIFY_DELAY"]
+        if event.is_attended and event.client.pid:
+            self.terminal = find_terminal(event.client.pid)
+        self._longest = Deadline(event.fired + LONGEST_HOLD * self.delay)
 
     def last_keystroke(self) -> float | None:
         try:
@@ -1096,163 +1675,190 @@ class Desk:
             return None
 
     def notice_next_keystroke(self) -> None:
-        """Linux does not move an access time that is under 8 seconds old, so make it that old."""
+        """Make the access time old enough to move."""
         with contextlib.suppress(OSError):
             status = os.stat(self.terminal)
-            if status.st_atime > time.time() - 8:
-                os.utime(self.terminal, (time.time() - 8, status.st_mtime))
+            if status.st_atime > time.time() - KEYSTROKE_SECONDS:
+                os.utime(self.terminal, (time.time() - KEYSTROKE_SECONDS, status.st_mtime))
+
+    @functools.cached_property
+    def _last_typed_prompt(self) -> float:
+        prompt = last_prompt(self._event.transcript, self._event.fired - self.delay, self._event.fired)
+        if prompt and prompt.origin is not Origin.CHAT:
+            return prompt.time
+        return 0
 
     def holds_card(self) -> bool:
-        if not self._delay or not self._longest.left():
+        if not self.delay or not self._longest.left():
             return False
-        if (active := self.last_keystroke()) is None:
-            if self._last_prompt is None:
-                fired = self._hook.fired
-                self._last_prompt = last_prompt_time(self._hook.transcript, fired - self._delay, fired) or 0
-            active = self._last_prompt
-        return time.time() < active + self._delay
+        return time.time() < (self.last_keystroke() or self._last_typed_prompt) + self.delay
 
 
-def dialog_status() -> str:
-    """Claude Code's own, undocumented, word for the session: "waiting" while any dialog is open."""
-    return string(read_state(CLAUDE_SESSIONS / f"{claude_pid()}.json").get("status"))
+class Tail:
+    """The entries that are appended to a transcript from now on."""
 
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        self._offset = self._size = self._current_size()
+        self._is_skipping = False  # inside a line that is too long
 
-def session_mark(session: str, what: str) -> str:
-    return f"{what}-{digest(session)}"
+    def _current_size(self) -> int:
+        try:
+            return os.path.getsize(self._path)
+        except OSError:
+            return 0
 
-
-def open_requests(hook: Hook) -> int:
-    """How many permission requests of this session have a card, or a process that will send one."""
-    return sum(age(cover) < 15 for cover in MARKS.glob(session_mark(hook.session, "covered") + "-*"))
+    def entries(self) -> Iterator[Json]:
+        if (size := self._current_size()) == self._size or not os.path.isfile(self._path):
+            return
+        self._size = size
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            file.seek(self._offset)
+            while line := file.readline(BLOCK_BYTES if self._is_skipping else MAX_LINE_BYTES):
+                is_whole = line.endswith(b"\n")
+                if not (is_whole or self._is_skipping or len(line) == MAX_LINE_BYTES):  # it is still being written
+                    return
+                self._offset += len(line)
+                if is_whole and not self._is_skipping:
+                    yield parse_object(line)
+                self._is_skipping = not is_whole
 
 
 class Watch:
-    """Follows the transcript from now on, to notice that the user has moved on with a new prompt or has left."""
+    """Follows a transcript, to notice that a person has moved on with a new prompt since an event."""
 
-    def __init__(self, hook: Hook, transcript: Path | None = None) -> None:
-        self._hook = hook
-        self._transcript = transcript or hook.transcript
-        self._offset = os.path.getsize(self._transcript) if os.path.isfile(self._transcript) else 0
-        self._moved_on = MARKS / session_mark(hook.session, "moved-on")
-        self._moved_on_at = modified(self._moved_on)
-        self._answered = hook.fired <= self._moved_on_at <= time.time()
+    def __init__(self, transcript: Path, fired: float) -> None:
+        self.transcript, self.fired = transcript, fired
+        self.has_next_turn = False  # whoever began it
+        self._tail = Tail(transcript)
+        self._lock = threading.Lock()
+        prompt = last_prompt(transcript, fired, time.time())
+        self._is_answered = bool(prompt and prompt.origin is Origin.PERSON and prompt.time > fired)
 
     def answered(self) -> bool:
-        moved_on = modified(self._moved_on) not in (self._moved_on_at, 0)
-        self._answered = self._answered or moved_on or self._sees_answer(self._appended())
-        return self._answered
-
-    def _appended(self) -> list[Json]:
-        try:
-            if os.path.getsize(self._transcript) <= self._offset:
-                return []
-            with open(self._transcript, "rb") as file:
-                file.seek(self._offset)
-                lines = [line for line in file if line.endswith(b"\n")]
-        except OSError:
-            return []
-        self._offset += sum(map(len, lines))
-        return [parse_object(line) for line in lines if len(line) <= MAX_LINE_BYTES]
+        with self._lock:
+            for entry in self._tail.entries():
+                self._is_answered = self._read(entry) or self._is_answered
+            self._is_answered = self._is_answered or self._is_settled()
+            return self._is_answered
 
     def _is_recent(self, written: float | None) -> bool:
         """False for a line from just before the event, which only reached the file after it."""
-        return written is None or not self._hook.fired - 5 < written < self._hook.fired
+        return written is None or written >= self.fired
 
-    def _sees_answer(self, entries: list[Json]) -> bool:
-        return any(
-            (typed_at(entry) or 0) >= self._hook.fired
-            if entry.get("promptSource") == "queued"
-            else self._is_recent(stamp(entry))
-            for entry in entries
-            if is_human_prompt(entry)
-        )
+    def _read(self, entry: Json) -> bool:
+        """Whether a new line is an answer."""
+        if starts_turn(entry) and self._is_recent(stamp(entry)):
+            self.has_next_turn = True
+        if prompt_origin(entry) is not Origin.PERSON:
+            return False
+        if entry.get("promptSource") == "queued":
+            return (typed_at(entry) or 0) >= self.fired
+        return self._is_recent(stamp(entry))
+
+    def _is_settled(self) -> bool:
+        """Whether any other sign shows an answer."""
+        return False
 
 
 class DialogWatch(Watch):
     """For a Notification about a dialog: it is answered once it closes or Claude speaks again."""
 
-    def __init__(self, hook: Hook, transcript: Path | None = None) -> None:
-        super().__init__(hook, transcript)
-        self._dialog_seen = dialog_status() == "waiting"
-        self._settling = Deadline(hook.fired + 0.5)  # at first the status may be that of the dialog before ours
+    def __init__(self, event: HookEvent) -> None:
+        super().__init__(event.own_transcript, event.fired)
+        self._client = event.client
+        self._settling = Deadline(event.fired + 0.5)  # at first the status may be that of the dialog before ours
+        self.has_seen_dialog = self._client.status() == "waiting"
 
-    def _dialog_closed(self) -> bool:
-        status = dialog_status()
-        self._dialog_seen = self._dialog_seen or status == "waiting"
-        return self._dialog_seen and status in ("busy", "idle") and not self._settling.left()
+    def _read(self, entry: Json) -> bool:
+        return super()._read(entry) or (is_reply(entry) and self._is_recent(stamp(entry)))
 
-    def _sees_answer(self, entries: list[Json]) -> bool:
-        spoke = any(is_reply(entry) and self._is_recent(stamp(entry)) for entry in entries)
-        return self._dialog_closed() or spoke or super()._sees_answer(entries)
+    def _is_settled(self) -> bool:
+        status = self._client.status()
+        self.has_seen_dialog = self.has_seen_dialog or status == "waiting"
+        return self.has_seen_dialog and status in ("busy", "idle") and not self._settling.left()
+
+
+class Match(Enum):
+    """How a call in the transcript compares with a request."""
+
+    EXACT = 2
+    PARTIAL = 1  # the same but for keys that one of them lacks, as Claude Code adds some
+    NONE = 0
+
+
+def calls_in(entry: Json) -> tuple[list[Json], list[str], float | None]:
+    """The calls that a line names, the ids of those that it shows to be past their dialog, and its time."""
+    if entry.get("type") == "call-started":
+        call_id = string(entry.get("toolUseId"))
+        return [{**entry, "id": call_id}], [call_id], stamp(entry)
+    if entry.get("type") == "declined-call":
+        call = mapping(entry.get("call"))
+        return [call], [string(call.get("id"))], stamp({"timestamp": call.get("at")})
+    if entry.get("type") not in ("user", "assistant"):
+        return [], [], None
+    finished = [string(result.get("tool_use_id")) for result in content_blocks(entry, "tool_result")]
+    return content_blocks(entry, "tool_use"), finished, stamp(entry)
 
 
 class RequestWatch(DialogWatch):
     """For a permission request. The event has no call id, so the call is recognised by its tool and input."""
 
-    def __init__(self, hook: Hook, *, dialog_hidden: bool = False) -> None:
-        agent = hook.field("agent_id")
-        super().__init__(hook, subagent_folder(hook.transcript) / f"agent-{agent}.jsonl" if agent else None)
-        self._dialog_hidden = dialog_hidden
-        self._cover = f"{session_mark(hook.session, 'covered')}-{os.getpid()}"
-        self._calls: dict[str, int] = {}  # id of each call to this tool: its likeness to ours
+    def __init__(self, event: HookEvent, *, dialog_is_hidden: bool = False) -> None:
+        super().__init__(event)
+        self._event = event
+        self._dialog_is_hidden = dialog_is_hidden
+        self._calls: dict[str, Match] = {}  # to this tool, by id
         self._earlier: set[str] = set()  # calls that were past their dialog before the event
         self._later: set[str] = set()
-        for line in lines_backwards(self._transcript, CALL_SEARCH_BYTES):
-            entry = parse_object(line)
-            self._read(entry, appended=False)
-            if starts_turn(entry) or (any(self._calls.values()) and self._earlier):
+        for entry in map(parse_object, lines_backwards(self.transcript, CALL_SEARCH_BYTES)):
+            self._note_calls(entry, is_later=lambda written: (written or 0) > event.fired)
+            has_match = any(match is not Match.NONE for match in self._calls.values())
+            if (starts_turn(entry) and (stamp(entry) or 0) <= event.fired) or (has_match and self._earlier):
                 break
-        self.answered()
 
-    def answered(self) -> bool:
-        if super().answered():
-            self.uncover()
-        elif age(MARKS / self._cover) > 2:  # tells a Notification that this wait has its card
-            mark(self._cover)
-        return self._answered
+    def has_seen_call(self) -> bool:
+        """Whether the transcript has caught up with the request."""
+        with self._lock:
+            return any(call not in self._earlier for call in self._calls)
 
-    def uncover(self) -> None:
-        remove(MARKS / self._cover)
+    def _match(self, theirs: Json) -> Match:
+        ours = mapping(self._event.fields.get("tool_input"))
+        for key in ours.keys() & theirs.keys():
+            if ours[key] == theirs[key]:
+                continue
+            absolute = os.path.normpath(Path(self._event.field("cwd"), os.path.expanduser(string(theirs[key]))))
+            if not (key.endswith("path") and ours[key] == absolute):
+                return Match.NONE
+        if ours.keys() == theirs.keys():
+            return Match.EXACT
+        return Match.PARTIAL
 
-    def _likeness(self, theirs: Json) -> int:
-        """2: our input. 1: ours but for keys that one lacks, as Claude Code adds some. 0: another input."""
-        ours, cwd = mapping(self._hook.event.get("tool_input")), self._hook.field("cwd")
-        agrees = all(
-            ours[key] == value
-            or (key.endswith("path") and ours[key] == os.path.normpath(Path(cwd, os.path.expanduser(string(value)))))
-            for key, value in theirs.items()
-            if key in ours
-        )
-        return agrees + (agrees and ours.keys() == theirs.keys())
-
-    def _read(self, entry: Json, *, appended: bool) -> None:
-        calls, written = content_blocks(entry, "tool_use"), stamp(entry)
-        past_dialog = [string(result.get("tool_use_id")) for result in content_blocks(entry, "tool_result")]
-        if entry.get("type") == "call-started":
-            calls, past_dialog = [{**entry, "id": entry.get("toolUseId")}], [string(entry.get("toolUseId"))]
-        elif entry.get("type") == "declined-call":
-            call = mapping(entry.get("call"))
-            calls, past_dialog, written = [call], [string(call.get("id"))], stamp({"timestamp": call.get("at")})
-        elif entry.get("type") not in ("user", "assistant"):
-            return
+    def _note_calls(self, entry: Json, is_later: Callable[[float | None], bool]) -> None:
+        calls, past_dialog, written = calls_in(entry)
         for call in calls:
-            if call.get("name") == self._hook.field("tool_name"):
-                self._calls.setdefault(string(call.get("id")), self._likeness(mapping(call.get("input"))))
-        (self._later if appended and self._is_recent(written) else self._earlier).update(past_dialog)
+            if call.get("name") == self._event.field("tool_name"):
+                self._calls.setdefault(string(call.get("id")), self._match(mapping(call.get("input"))))
+        if is_later(written):
+            self._later.update(past_dialog)
+        else:
+            self._earlier.update(past_dialog)
 
-    def _sees_answer(self, entries: list[Json]) -> bool:
-        for entry in entries:
-            self._read(entry, appended=True)
-        open_calls = {call: likeness for call, likeness in self._calls.items() if call not in self._earlier}
-        best = max(open_calls.values(), default=0)
-        signs = [call in self._later for call, likeness in open_calls.items() if likeness == best]
+    def _read(self, entry: Json) -> bool:
+        self._note_calls(entry, self._is_recent)
+        return False
+
+    def _is_settled(self) -> bool:
+        open_calls = {call: match for call, match in self._calls.items() if call not in self._earlier}
+        best = max(open_calls.values(), key=lambda match: match.value, default=Match.NONE)
+        signs = [call in self._later for call, match in open_calls.items() if match is best]
         # Equal calls are asked about in turn. If none is like ours, another hook rewrote it and it could be any.
-        settled = any(signs) and (best > 0 or all(signs))
-        return settled or (not self._dialog_hidden and self._dialog_closed())
+        if any(signs) and (best is not Match.NONE or all(signs)):
+            return True
+        return not self._dialog_is_hidden and super()._is_settled()
 
 
-# --- 6. HTTP ---------------------------------------------------------------------------------------------------------
+# --- 8. HTTP ----------------------------------------------------------------------------------------------------------
 
 MAX_RESPONSE_BYTES = 1_000_000
 NO_CERTIFICATES = (
@@ -1260,6 +1866,7 @@ NO_CERTIFICATES = (
     "/Applications; elsewhere, install the ca-certificates package or point SSL_CERT_FILE at a bundle"
 )
 UNKNOWN_CERTIFICATE = "Check this computer's clock. If a proxy signs it, point SSL_CERT_FILE at that proxy's CA"
+PROXY_CURE = "set HTTPS_PROXY to your proxy's HTTP port, as in http://127.0.0.1:7890"
 
 
 class NoAnswer(OSError):
@@ -1272,104 +1879,148 @@ class Response(NamedTuple):
     headers: Mapping[str, str] = {}  # in lower case
 
 
-def proxy_for(url: str) -> tuple[str, dict[str, str]]:
-    """The proxy's host and port, or "", and the headers that it needs."""
-    named = sys.platform != "linux" or any(name.lower().endswith("_proxy") for name in os.environ)
-    if not named or is_loopback(host_of(url)):
+def proxy_warning(network: NetworkSettings) -> str:
+    """Why a proxy that the user has named will not carry our requests, or ""."""
+    scheme, separator, _ = network.https_proxy.partition("://")
+    if separator and scheme.lower().startswith("socks"):
+        return f"HTTPS_PROXY names a SOCKS proxy, which is not supported: {PROXY_CURE}"
+    if network.all_proxy and not network.https_proxy:
+        return f"ALL_PROXY is not used: to go through that proxy, {PROXY_CURE}"
+    return ""
+
+
+def proxy_for(url: str, network: NetworkSettings) -> tuple[str, dict[str, str]]:
+    """The proxy's host and port, or "", and the headers that it needs. Raises OSError."""
+    parts = urlsplit(url)
+    proxies = {"http": network.http_proxy, "https": network.https_proxy}
+    asks_system = sys.platform != "linux" and not any(proxies.values())
+    if is_loopback(host_of(url)) or not (asks_system or proxies[parts.scheme]):
         return "", {}
     import base64
     import urllib.request
 
-    proxy = urllib.request.getproxies().get(urlsplit(url).scheme)
-    if not proxy or urllib.request.proxy_bypass(urlsplit(url).netloc):
+    if asks_system:
+        proxy = urllib.request.getproxies().get(parts.scheme, "")
+        is_bypassed = urllib.request.proxy_bypass(parts.netloc)
+    else:
+        proxy = proxies[parts.scheme]
+        is_bypassed = urllib.request.proxy_bypass_environment(  # type: ignore[attr-defined]
+            parts.netloc, {"no": network.no_proxy}
+        )
+    if not proxy or is_bypassed:
         return "", {}
-    login, _, address = proxy.rpartition("://")[2].rstrip("/").rpartition("@")
-    credentials = base64.b64encode(unquote(login).encode()).decode()
-    return address, {"Proxy-Authorization": f"Basic {credentials}"} if login else {}
+    scheme, _, rest = proxy.rpartition("://")
+    if scheme.lower().startswith("socks"):
+        raise OSError(f"cannot reach {parts.hostname}: SOCKS proxies are not supported; {PROXY_CURE}")
+    login, _, address = rest.rstrip("/").rpartition("@")
+    if not login:
+        return address, {}
+    return address, {"Proxy-Authorization": "Basic " + base64.b64encode(unquote(login).encode()).decode()}
 
 
-def connect_securely(url: str, proxy: str, proxy_headers: dict[str, str], seconds: float) -> HTTPConnection:
+@functools.lru_cache(maxsize=8)
+def load_certificates(bundle: str, folder: str, bundle_modified: float) -> SSLContext:
+    """Loading takes some 30 ms, so it is done again only if the bundle has changed."""
+    import ssl
+
+    if not (bundle or folder):
+        return ssl.create_default_context()
+    defaults = ssl.get_default_verify_paths()
+    context = ssl.create_default_context(capath=folder or defaults.openssl_capath)
+    with contextlib.suppress(FileNotFoundError):
+        context.load_verify_locations(bundle or defaults.openssl_cafile)
+    return context
+
+
+def connect_securely(url: str, seconds: float, network: NetworkSettings) -> HTTPConnection:
     import http.client
     import ssl
 
-    def attempt(context: ssl.SSLContext) -> HTTPConnection:
-        connection = http.client.HTTPSConnection(proxy or urlsplit(url).netloc, timeout=seconds, context=context)
-        if proxy:
-            connection.set_tunnel(urlsplit(url).netloc, headers=proxy_headers)
-        connection.connect()
-        return connection
-
-    folder = ssl.get_default_verify_paths().capath
-    indexed = folder and any(name.endswith(".0") for name in os.listdir(folder))
-    if indexed:  # only the one certificate is read from there, while the system's bundle takes 30 ms to load
-        with contextlib.suppress(ssl.SSLCertVerificationError):
-            return attempt(ssl.create_default_context(capath=folder))
-    context = ssl.create_default_context()
+    proxy, proxy_headers = proxy_for(url, network)
+    context = load_certificates(network.ssl_cert_file, network.ssl_cert_dir, modified(Path(network.ssl_cert_file)))
+    connection = http.client.HTTPSConnection(proxy or urlsplit(url).netloc, timeout=seconds, context=context)
+    if proxy:
+        connection.set_tunnel(urlsplit(url).netloc, headers=proxy_headers)
     try:
-        return attempt(context)
+        connection.connect()
     except ssl.SSLCertVerificationError as error:
-        cure = UNKNOWN_CERTIFICATE if indexed or context.cert_store_stats()["x509"] else NO_CERTIFICATES
+        cure = UNKNOWN_CERTIFICATE if context.cert_store_stats()["x509"] else NO_CERTIFICATES
         raise OSError(f"its certificate cannot be verified ({error.verify_message}). {cure}") from None
+    return connection
 
 
-def send_request(method: str, url: str, body: bytes | None, headers: dict[str, str], seconds: float) -> HTTPConnection:
+def send_request(
+    method: str, url: str, body: bytes | None, headers: Mapping[str, str], seconds: float, network: NetworkSettings
+) -> HTTPConnection:
     """The connection on which the response will come. No redirect is ever followed. Raises OSError."""
     import http.client
 
     parts = urlsplit(url)
     target = parts._replace(scheme="", netloc="", fragment="").geturl() or "/"
-    proxy, proxy_headers = proxy_for(url)
+    headers = {"User-Agent": f"claude-notify/{__version__}", **headers}
+    proxy, proxy_headers = proxy_for(url, network)
     try:
         if parts.scheme == "https":
-            connection = connect_securely(url, proxy, proxy_headers, seconds)
+            connection = connect_securely(url, seconds, network)
         else:
             connection = http.client.HTTPConnection(proxy or parts.netloc, timeout=seconds)
-            target, headers = url if proxy else target, {**headers, **proxy_headers}
-        connection.request(method, target, body, {"User-Agent": f"claude-notify/{__version__}", **headers})
-    except (OSError, ImportError, ValueError, http.client.HTTPException) as error:
-        why = error if isinstance(error, (OSError, ImportError)) else type(error).__name__  # others quote the URL
-        raise OSError(f"cannot reach {parts.hostname}{proxy and f' through the proxy {proxy}'}: {why}") from None
-    return connection
+            if proxy:
+                target, headers = url, {**headers, **proxy_headers}
+        connection.request(method, target, body, headers)
+        return connection
+    except (OSError, ImportError) as error:
+        why = str(error)
+    except (ValueError, http.client.HTTPException) as error:
+        why = type(error).__name__  # their messages quote the URL
+    if proxy:
+        raise OSError(f"cannot reach {parts.hostname} through the proxy {proxy}: {why}")
+    raise OSError(f"cannot reach {parts.hostname}: {why}. {proxy_warning(network)}".rstrip(". "))
+
+
+def read_response(connection: HTTPConnection, host: str) -> Response:
+    import http.client
+
+    try:
+        with connection.getresponse() as response:
+            headers = {name.lower(): value for name, value in response.getheaders()}
+            return Response(response.status, parse_object(response.read(MAX_RESPONSE_BYTES)), headers)
+    except (OSError, http.client.HTTPException) as error:
+        raise NoAnswer(f"no answer from {host}: {type(error).__name__}") from None
 
 
 def fetch(
-    url: str, body: Json | bytes, seconds: float, headers: Mapping[str, str] | None = None, method: str = "POST"
+    url: str,
+    body: Json | bytes,
+    seconds: float,
+    network: NetworkSettings,
+    headers: Mapping[str, str] | None = None,
+    method: str = "POST",
+    on_sent: Callable[[], None] = lambda: None,
 ) -> Response:
     """One exchange. Raises OSError, at the latest after `seconds`."""
-    import http.client
-    import threading
-
     payload = body if isinstance(body, bytes) else encode(body)
-    sent_headers = {"Content-Type": "application/json", **(headers or {})}
-    outcome: list[Response | OSError] = []
+    headers = {"Content-Type": "application/json; charset=utf-8", **(headers or {})}
+    outcomes: list[Response | OSError] = [OSError(f"cannot reach {host_of(url)} in time")]
 
     def exchange() -> None:
         try:
-            with contextlib.closing(send_request(method, url, payload, sent_headers, seconds)) as connection:
-                outcome.append(read_response(connection))
+            with contextlib.closing(send_request(method, url, payload, headers, seconds, network)) as connection:
+                outcomes.append(NoAnswer(f"no answer from {host_of(url)} in time"))
+                on_sent()
+                outcomes.append(read_response(connection, host_of(url)))
         except OSError as error:
-            outcome.append(error)
-
-    def read_response(connection: HTTPConnection) -> Response:
-        try:
-            with connection.getresponse() as response:
-                received = {name.lower(): value for name, value in response.getheaders()}
-                return Response(response.status, parse_object(response.read(MAX_RESPONSE_BYTES)), received)
-        except (OSError, http.client.HTTPException) as error:
-            raise NoAnswer(f"no answer from {host_of(url)}: {type(error).__name__}") from None
+            outcomes.append(error)
 
     # A socket timeout covers neither the name look-up nor a server that drips bytes.
     thread = threading.Thread(target=exchange, daemon=True)
     thread.start()
     thread.join(seconds)
-    if not outcome:
-        raise NoAnswer(f"no answer from {host_of(url)} in time")
-    if isinstance(outcome[0], OSError):
-        raise outcome[0]
-    return outcome[0]
+    if isinstance(outcome := outcomes[-1], OSError):
+        raise outcome
+    return outcome
 
 
-# --- 7. LLM ----------------------------------------------------------------------------------------------------------
+# --- 9. LLM -----------------------------------------------------------------------------------------------------------
 
 LLM_SECONDS = 5
 LLM_INPUT_LENGTH = 20_000
@@ -1384,11 +2035,31 @@ def llm_endpoint(llm: Llm) -> tuple[str, bool]:
     """The full URL, and whether it speaks Anthropic's protocol rather than OpenAI's."""
     parts = urlsplit(llm.url)
     path = parts.path.rstrip("/")
-    guess = path.endswith("/messages") or parts.hostname == "api.anthropic.com" or "anthropic" in path.split("/")
-    anthropic = llm.protocol == "anthropic" if llm.protocol else guess and not path.endswith("/chat/completions")
-    if not path.endswith(("/messages", "/chat/completions")):
-        path = path.removesuffix("/v1") + "/v1/messages" if anthropic else (path or "/v1") + "/chat/completions"
-    return parts._replace(path=path).geturl(), anthropic
+    is_anthropic = llm.protocol == "anthropic"
+    if not llm.protocol and not path.endswith("/chat/completions"):
+        is_anthropic = (
+            path.endswith("/messages") or parts.hostname == "api.anthropic.com" or "/anthropic/" in f"{path}/"
+        )
+    if path.endswith(("/messages", "/chat/completions")):
+        return parts._replace(path=path).geturl(), is_anthropic
+    if is_anthropic:
+        return parts._replace(path=path.removesuffix("/v1") + "/v1/messages").geturl(), True
+    return parts._replace(path=(path or "/v1") + "/chat/completions").geturl(), False
+
+
+def llm_request(llm: Llm, text: str, is_anthropic: bool) -> tuple[dict[str, str], Json]:
+    """The headers and the body. The text is delimited, so that a model shortens a question instead of answering it."""
+    quoted = text[-LLM_INPUT_LENGTH:].replace("</message>", "</ message>")
+    message = {"role": "user", "content": f"<message>\n{quoted}\n</message>"}
+    headers = {}
+    if is_anthropic:
+        headers["anthropic-version"] = "2023-06-01"
+        if llm.key:
+            headers["x-api-key"] = llm.key
+        return headers, {"model": llm.model, "system": PROMPTS[llm.lang], "messages": [message]}
+    if llm.key:
+        headers["Authorization"] = f"Bearer {llm.key}"
+    return headers, {"model": llm.model, "messages": [{"role": "system", "content": PROMPTS[llm.lang]}, message]}
 
 
 def llm_text(reply: Json) -> str:
@@ -1396,231 +2067,502 @@ def llm_text(reply: Json) -> str:
     for choice in mappings(reply.get("choices"))[:1]:
         text = string(mapping(choice.get("message")).get("content"))
     text = text.rpartition("</think>")[2]
-    return "" if "<think>" in text else text.strip()
+    if "<think>" in text:
+        return ""
+    return text.strip().removeprefix("<message>").removesuffix("</message>").strip()
 
 
-def compress(llm: Llm, text: str) -> str:
-    """A short form of the text, within LLM_SECONDS in all. Raises Problem if there is none."""
-    if llm.unusable:
-        raise Problem(llm.unusable)
+def ask_llm(llm: Llm, text: str) -> str:
+    """Its reply, within LLM_SECONDS in all. What a provider refuses is tried once more without it."""
     deadline = time.monotonic() + LLM_SECONDS
-    url, anthropic = llm_endpoint(llm)
-    message = {"role": "user", "content": text[-LLM_INPUT_LENGTH:]}
-    if anthropic:
-        headers = {"anthropic-version": "2023-06-01", **({"x-api-key": llm.key} if llm.key else {})}
-        body: Json = {"model": llm.model, "system": PROMPTS[llm.lang], "messages": [message]}
-    else:
-        headers = {"Authorization": f"Bearer {llm.key}"} if llm.key else {}
-        body = {"model": llm.model, "messages": [{"role": "system", "content": PROMPTS[llm.lang]}, message]}
-    length_fields = ["max_tokens", "max_completion_tokens"][:: -1 if host_of(url) == "api.openai.com" else 1]
-    no_thinking = PROVIDERS.get(host_of(url), ("", {}))[1]
+    url, is_anthropic = llm_endpoint(llm)
+    headers, body = llm_request(llm, text, is_anthropic)
+    length_fields = ["max_tokens", "max_completion_tokens"]
+    if host_of(url) == "api.openai.com":
+        length_fields.reverse()
+    no_thinking: Json = {}
+    if provider := PROVIDERS.get(host_of(url)):
+        no_thinking = provider[1]
+    elif not is_anthropic:
+        no_thinking = {"reasoning_effort": "none"}  # as for Ollama
     while (seconds := deadline - time.monotonic()) > 0:
-        try:
-            status, reply, _ = fetch(url, {**body, length_fields[0]: 1024, **no_thinking}, seconds, headers)
-        except OSError as error:
-            raise Problem(str(error)) from None
+        status, reply, _ = fetch(url, {**body, length_fields[0]: 1024, **no_thinking}, seconds, llm.network, headers)
         complaint = encode(reply.get("error") or reply.get("msg") or "no text").decode()
-        if status == 200 and (short := llm_text(reply)):
-            return short
-        if status == 400 and length_fields[0] in complaint and length_fields[1:] and not anthropic:
+        if status == 200 and (summary := llm_text(reply)):
+            return summary
+        if status == 400 and length_fields[0] in complaint and length_fields[1:] and not is_anthropic:
             del length_fields[0]
-        elif status == 400 and no_thinking:
+        elif status in (400, 422) and no_thinking:
             no_thinking = {}
         else:
-            complaint = complaint.replace(llm.key, "***") if llm.key else complaint
+            if llm.key:
+                complaint = complaint.replace(llm.key, "***")
             raise Problem(f"{host_of(url)} answered HTTP {status}: {complaint[:200]}")
     raise Problem(f"no answer from {host_of(url)} in time")
 
 
-# --- 8. Safe text ----------------------------------------------------------------------------------------------------
+def summarise(llm: Llm, text: str) -> str:
+    """Raises Problem if there is no summary."""
+    if llm.unusable:
+        raise Problem(llm.unusable)
+    try:
+        summary = ask_llm(llm, text)
+    except OSError as error:
+        raise Problem(str(error)) from None
+    is_past_limit = len(summary) > 100  # the prompts' own limits
+    if llm.lang == "en":
+        is_past_limit = len(summary.split()) > 50
+    if is_past_limit and len(summary) > len(text):
+        raise Problem("the LLM wrote more than it was given")
+    return summary
+
+
+# --- 10. Masking ------------------------------------------------------------------------------------------------------
 
 MASK = "***"
-KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
-KEY_LINES = (
-    r"(?:(?:\s|\\[rn]|>(?= )|-(?!-))+"
-    r"(?:(?:Proc-Type|DEK-Info): [\w,-]+|[A-Za-z0-9+/]{16,}=*|[A-Za-z0-9+/]+=+(?=\s|\\)))+"
-)
-KEY_UP_TO_FOOTER = r"(?:(?!-----[BE])[\s\S])+(?=-----END)"
-# (Words of which the lower-cased text must hold one, pattern). The words spare most texts the cost of compiling.
-SECRET_SHAPES = [
-    (
-        "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- hf_ npm_ pypi- aiza ya29. whsec_ xai- "
-        "ltai akid",
-        r"(?:(?<![A-Za-z0-9])|(?<=\\n))(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|hf_|npm_|pypi-"
-        r"|AIza|ya29\.|whsec_|gsk_|xai-|LTAI|AKID)"
-        r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])(?P<secret>[\w-]{16,})",
+SCAN_BYTES = 1 << 15  # a search holds the interpreter's lock, so a long text is searched in pieces
+SCAN_OVERLAP = 2000
+MAX_CANDIDATES = 20_000  # of one rule in one text; past that, all that might hold more is hidden
+
+
+class Secret(NamedTuple):
+    start: int
+    end: int
+    is_inert: bool = False  # whether hiding it cannot change what a request appears to do
+    name: str = ""  # it is inert only while the request does not use this again
+    stands_apart: bool = False  # from its name, so that a shell would take it for an operand
+
+
+class SecretRule(NamedTuple):
+    example: str
+    hints: str  # words of which the lower-cased text must hold one. They spare most texts the search
+    pattern: str  # its group `secret` is hidden
+    is_inert: bool = False
+
+
+TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\n))"
+LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
+SAME_COMMAND = r"(?:[^|;&\n]|(?<=\\)\n){0,300}?"  # also past a line continuation
+PROGRAM_START = r"(?:(?<![\w/.])|(?<=bin/))"
+OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]{1,200}|(?<=")[^"$\n][^"\n]{0,200}|[^\s"'`$][^\s"'`]*)"""
+QUOTED_VALUE = r"""[bru]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200})["']"""
+CREDENTIAL_NAME = r"[\w.-]{0,40}(?i:password|passwd|secret|token|api_?key|access_?key|_pass|_pwd)(?:_[A-Z]{1,12})?"
+CREDENTIAL_HINTS = "pass pwd secret token key"
+
+SECRET_RULES = [
+    # Tokens of well-known shapes. The prefix stays in sight.
+    SecretRule(
+        "sk-ant-api03-Xk9mQ2vL7pRwXk9m",
+        "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- pypi- aiza ya29. whsec_ xai- ltai akid",
+        rf"{TOKEN_START}(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|pypi-|AIza|ya29\.|whsec_|gsk_"
+        rf"|xai-|LTAI|AKID){LOOKS_RANDOM}(?P<secret>[\w-]{{16,}})",
+        is_inert=True,
     ),
-    ("akia asia xox", r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|xox[a-z]-)(?P<secret>[\w-]{10,})"),
-    ("eyj", r"(?:(?<![\w-])|(?<=\\n))eyJ(?P<secret>[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"),
-    (":aa", r"(?<=[0-9]{8}:AA)(?P<secret>[\w-]{30,})"),
-    ("hook/ hooks", r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/|/webhooks/[0-9]+/)(?P<secret>[\w/-]{8,})"),
-    ("@", r"://(?:[^\s/:@]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)|(?=\w{32,99}@))(?P<secret>[^\s/]{1,200}|\S{1,60}?)@"),
-    (
+    SecretRule(
+        "npm_Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL7pRw",
+        "hf_ npm_",
+        rf"{TOKEN_START}(?:hf|npm)_(?P<secret>[A-Za-z0-9]{{30,}})",
+        is_inert=True,
+    ),
+    SecretRule(
+        "xoxb-1-Xk9mQ2vL7pRw",
+        "akia asia xox",
+        r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|xox[a-z]-)(?P<secret>[\w-]{10,})",
+        is_inert=True,
+    ),
+    SecretRule(
+        "eyJhbGciOiJI.eyJzdWIiOiIx.Xk9mQ2vL7pRw",
+        "eyj",
+        rf"{TOKEN_START}(?<!\w-)(?<!\w_)eyJ(?P<secret>[\w-]{{8,2000}}\.[\w-]{{8,}}\.[\w-]*)",
+        is_inert=True,
+    ),
+    SecretRule("12345678:AAXk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2", ":aa", r"(?<=[0-9]{8}):AA(?P<secret>[\w-]{30,})", True),
+    SecretRule(
+        "https://open.feishu.cn/open-apis/bot/v2/hook/Xk9mQ2vL7pRw",
+        "hook/ hooks",
+        r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|/webhooks/[0-9]+/)(?P<secret>[\w-]{8,})",
+        is_inert=True,
+    ),
+    # Addresses and headers.
+    SecretRule(
+        "smtps://me@example.com:Xk9mQ2vL7pRw@host",
+        "@",
+        r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)(?P<secret>[^\s/]{1,200}|\S{1,60}?)@",
+    ),
+    SecretRule("https://Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL@host", "@", r"://(?P<secret>\w{32,99})@", is_inert=True),
+    SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r"\w:(?P<secret>[^\s:]{1,99})@(?:tcp|unix)\("),
+    SecretRule(
+        "Authorization: Basic Xk9mQ2vL7pRw",
         "authorization",
-        r"(?i)authorization\\?[\"']?\]? *[:=,] *\\?[\"'`]?"
-        r"(?:(?:bearer|basic|token) +`?|(?:[a-z-]{3,16} +`?)?(?=[\w.~+/=-]{0,99}?[0-9]))(?P<secret>[\w.~+/=-]{4,})",
+        r"""(?i)authorization\\?["']?\]? {0,9}[:=,] {0,9}\\?["'`]?"""
+        r"(?:(?:bearer|basic|token) +`?|(?:[a-z-]{3,16} +`?)?(?![a-z0-9]+\.[a-z])(?=[\w.~+/=-]{0,99}?[0-9]))"
+        r"(?P<secret>[\w.~+/=-]{4,})",
     ),
-    ("bearer", r"(?i)\bbearer +(?=[\w.~+/=-]{0,99}?[0-9])(?P<secret>[\w.~+/=-]{16,})"),
-    ("cookie:", r"(?:(?i:cookie): *|; *(?=[\w.-]+=[\w.~+/=%-]{0,99}?[0-9]))[\w.-]+=(?P<secret>[\w.~+/=%-]{8,})"),
-    (
-        "curl mysql sshpass login configure",
-        r"\b(?:curl\b.{0,500}?\s(?:-u|--user)[ =]*[\"']?[^\s:]{1,99}:|mysql\w* [^|;&\n]{0,200}?(?<= )-p"
-        r"|(?:sshpass|docker login[^|;&\n]{0,200}?) -p *|configure set \w+(?:key|token) )"
-        r"[\"']?(?P<secret>[^\s\"'`$][^\s\"'`]*)",
+    SecretRule(
+        "Bearer Xk9mQ2vL7pRwXk9m", "bearer", r"(?i)\bbearer +(?=[\w.~+/=-]{0,99}?[0-9])(?P<secret>[\w.~+/=-]{16,})"
+    ),
+    SecretRule(
+        "Cookie: session=Xk9mQ2vL7pRw",
+        "cookie:",
+        r"(?i:cookie): (?:[\w.-]{1,40}=[^\s;]{0,7}; ){0,9}[\w.-]{1,40}="
+        r"(?=[^\n]{0,200}?[A-Za-z][0-9]|[^\n]{0,200}?[0-9][A-Za-z])"
+        r"(?P<secret>[\w.~+/=%-]{8,}(?:; [\w.-]{1,40}=[\w.~+/=%-]*)*)",
+    ),
+    # Options of well-known programs.
+    SecretRule(
+        "curl https://host \\\n  -u admin:Xk9mQ2vL7pRw",
+        "curl",
+        rf"""\bcurl\b{SAME_COMMAND}\s(?:-u|--user|--proxy-user)[ =]{{0,9}}["']?[^\s:]{{1,99}}:{OPTION_VALUE}""",
+    ),
+    SecretRule(
+        "mysql -u root -pXk9mQ2vL7pRw",
+        "mysql mariadb",
+        rf"""{PROGRAM_START}(?:mysql|mariadb)[a-z-]{{0,9}} {SAME_COMMAND}(?<=\s)-p["']?{OPTION_VALUE}""",
+    ),
+    SecretRule(
+        "sshpass -p Xk9mQ2vL7pRw ssh host",
+        "sshpass login mongo",
+        rf"""(?:sshpass|(?:docker|podman|az|registry) login|{PROGRAM_START}mongo(?:sh|dump|restore)? -)"""
+        rf"""{SAME_COMMAND}\s-p {{0,9}}["']?{OPTION_VALUE}""",
+    ),
+    SecretRule(
+        "redis-cli -a Xk9mQ2vL7pRw", "redis-cli", rf"""redis-cli{SAME_COMMAND}\s-a {{1,9}}["']?{OPTION_VALUE}"""
+    ),
+    SecretRule(
+        "aws configure set aws_secret_access_key Xk9mQ2vL7pRw",
+        "config",
+        rf"""config(?:ure)? set \S{{0,60}}(?i:key|token|password) ["']?{OPTION_VALUE}""",
+    ),
+    SecretRule("requirepass Xk9mQ2vL7pRw", "requirepass", rf"""requirepass ["']?{OPTION_VALUE}"""),
+    # Where the name and the value stand apart.
+    SecretRule(
+        "CREATE USER app WITH PASSWORD 'Xk9mQ2vL7pRw'",
+        "password identified",
+        r"(?:(?i:(?:with|login|encrypted) password|identified (?:with \w{1,40} )?by)|PASSWORD) " + QUOTED_VALUE,
+    ),
+    SecretRule(
+        'os.getenv("DB_PASSWORD", "Xk9mQ2vL7pRw")',
+        CREDENTIAL_HINTS,
+        rf"""(?:env|get|fetch|default|define|Property)\(["']{CREDENTIAL_NAME}["'], (?:default=)?{QUOTED_VALUE}""",
+    ),
+    SecretRule(
+        "process.env.DB_PASSWORD || 'Xk9mQ2vL7pRw'",
+        CREDENTIAL_HINTS,
+        rf"env\.{CREDENTIAL_NAME} (?:\|\||\?\?) {QUOTED_VALUE}",
+    ),
+    SecretRule("${DB_PASSWORD:-Xk9mQ2vL7pRw}", "${", rf"\$\{{{CREDENTIAL_NAME}:[-=]?(?P<secret>\w[^\s}}]{{3,99}})\}}"),
+    SecretRule(
+        "<password>Xk9mQ2vL7pRw</password>", "</", rf"<{CREDENTIAL_NAME}>(?P<secret>[^\s<${{][^<\n]{{0,200}})</"
+    ),
+    SecretRule("ENV DB_PASSWORD Xk9mQ2vL7pRw", "env", rf"""\bENV {CREDENTIAL_NAME} {{1,20}}["']?{OPTION_VALUE}"""),
+    SecretRule(
+        "- name: DB_PASSWORD\n  value: Xk9mQ2vL7pRw",
+        "value",
+        rf"""(?:name|key)["']?[:=] ?["']?{CREDENTIAL_NAME}["']?"""
+        rf"""[\s,+-]{{1,60}}["']?value["']?[:=] ?["']?{OPTION_VALUE}""",
+    ),
+    SecretRule(
+        "数据库密码：Xk9mQ2vL7pRw",
+        "密码 密钥 秘钥 口令 令牌",
+        r"""(?:密码|密钥|秘钥|口令|令牌)["*]{0,2} ?(?:[:：=]|是|为)\*{0,2} ?"""
+        r"""["'`“「]?(?![$<~/.*])(?P<secret>[!#-&(-_a-~]{4,200})""",
     ),
 ]
-SECRET_WORDS = ("key", "token", "secret", "pass", "pwd", "credential")
-# The value is matched ahead, so that an assignment inside another's value is found too.
-ASSIGNMENT = (
-    r"(?<![\w-])(?P<name>[\w-]*?(?i:key|token|secret|pass(?:word|wd|phrase)?|pwd|credentials?)"
-    r"(?i:_(?:base|[0-9]+|prod|dev|test|old|new))?)"
-    r"(?P<gap>(?:\\?[\"'`]\]?|\*\*)?(?:: *\w+ = |[ \t]*(?::=|=>|[:=：])(?:\*\*(?= ))?[ \t]*)| (?!-))"
-    r"(?=\\?(?P<quote>[\"'`])(?P<quoted>.{1,5000}?)\\?(?P=quote)|(?P<word>[!#-&(-_a-~]{1,5000}))"
+
+# By label, as in `DB_PASSWORD=x`, `"apiKey": "x"`, `const API_KEY: &str = "x"` or `--token x`.
+LABEL_HINTS = "key token secret pass pwd credential _sk _pw"
+LABEL = r"""(?x) (?<!\w)(?<!\w-)
+    (?=[\w-]{0,60}?(?i:key|token|secret|pass|pwd|credential|_sk\b|_pw\b))
+    (?P<name>(?:--)?\w[\w-]{0,80})(?![\w-])
+    (?P<gap>
+        (?:\\?["'`]\]?|\*\*)?                                       # the end of a quoted or bold name
+        (?: :\ ?[&\w.\[\]]{1,30}\ =\ | \ string\ =\                 # a type
+          | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40} )
+      | \ (?=[^\s-])                                                # only for an option
+    )"""
+QUOTED_AFTER_LABEL = r"""[bru]?\\?(?P<quote>["'`])(?P<value>(?!(?P=quote)).{1,2000}?)\\?(?P=quote)"""
+BARE_AFTER_LABEL = r"(?P<value>[!#-&(-_a-~]+)"
+PASSWORD_WORD = r"\w*(?:password|passwd|passphrase|secret)|pwd"
+TOKEN_WORD = r"\w*token|\w*(?:api|access|secret|private|auth|app|license|signing|encryption|master)key|credentials?"
+LAST_WORDS = {"pass": "password", "pw": "password", "sk": "token"}  # they tell something only at the end of a name
+# A name that ends in one of these holds something about a credential, not the credential.
+ABOUT_A_CREDENTIAL = (
+    "file path dir url uri endpoint host name names id type length len size count limit command cmd helper program "
+    "prompt label hint message error field header prefix pattern re regex class env var ttl expiry expires timeout "
+    "policy required enabled stdin mgr manager"
 )
-TELLING_NAME = r"(?i)(?:api|access|private|auth|app|license|signing|encryption)[_-]?key|token|secret|pass\w|_pass|pwd"
-NOT_A_SECRET = "|".join(
-    [
-        r"(?i:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|[0-9]{1,3}|\W+)[,.;)]*$",
-        # A variable or a placeholder, a path, an expression.
-        r"\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)(?:$|/|[;,)]$)|\$\{[\w{]|<[\w -]+(?:>|$)|\{\{|\{[\w.]+\}|%\w+%$",
-        r"(?:~|\.\.?)/|/(?:[a-z]+|Users)/|[a-z_]+/[a-z_./-]+$",
-        r"(?:process|os|self|this|settings|config|env)\.[A-Za-z_]|[A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\],]+;?$)",
-    ]
-)
-SUBSTITUTION = r"\$\(\s*[\w./=-]+(?:[\s)|;]|$)|`"
-SHELL_SYNTAX = r"\$[({]|[`;|&<>()'\"]"
-# Shell text up to the next point that is outside any quotes or comment. Nothing matches a here-document.
-SHELL_PIECE = r"""[^'"\\#<]+|<(?!<)|\\[\s\S]|'[^']*'|"[^"\\]*(?:\\[\s\S][^"\\]*)*"|(?<!\S)#.*\n|(?<=\S)#"""
-AS_COMMAND = r"(?m)(?:^|[;&|({`]|<<<|\b(?:eval|exec|source|sudo|env|time|then|do)|\s-l?[ce])(?=[ \t]*[\"']?\$\{?(\w+))"
-MENTION = r"\b\w+\b(?!=)"  # of a variable, other than to set it
+NOT_A_SECRET = r"""(?x)
+    (?i:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|secretstr|required|[0-9]{1,3}|\W+)$
+  | \$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)(?:$|[/;])|\$\{[\w{]|\$\(\s*[\w./-]+(?:[\s)|;]|$)     # $TOKEN, $(cat key)
+  | <[\w\ -]+(?:>|$)|\{\{|\{[\w.]*\}|%\w+%$|%[sdr](?:$|\W%[sdr])   # <your key>, {key}, %s
+  | (?:~|\.\.?)/|/(?:[a-z]+|Users)/|[a-z_]+/[a-z_./-]+$                                 # ~/.ssh/id, keys/id_rsa
+  | (?:process|os|self|this|settings|config|env)\.[A-Za-z_]                             # os.environ
+  | [A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\]]*$)                                     # get_key()
+"""
+PLAIN_WORD = r"[\w+][\w+/=.@%!-]*"
+STARTS_ITS_LINE = r"""(?:\A|(?<!\\)\n)[-+ \t]*(?:(?:export|const|let|var) )?["']?\Z"""
 
 
-def secret_length(found: re.Match[str], command: bool) -> int:
-    """How much of an ASSIGNMENT's value is a credential. None of it in code such as `sort_key=len`."""
-    name, gap, value = found["name"], found["gap"], found["quoted"] or found["word"]
-    if re.match(NOT_A_SECRET, value) or (found["quote"] == "`" and (command or " " in value)):
-        return 0
-    if gap == " " and not (name.startswith("--") and (command or not value.rstrip(",.").isalpha())):
-        return 0
-    value = re.split(SUBSTITUTION, value)[0]
-    if name.isupper() and (gap == "=" or found["quote"]):
-        return len(value if found["quote"] else value.rstrip(";)"))
-    following = ""
-    if not found["quote"]:
-        value = re.split(r"[;&|<>(),]", value)[0]
-        end = found.start("word") + len(value)
-        following = found.string[end : end + 1]
-    password = re.search(r"(?i)passw|passph|secret|pwd", name) is not None
+class Credential(Enum):
+    """What a label's name says about its value."""
+
+    PASSWORD = auto()  # it can be any text
+    TOKEN = auto()
+    KEY = auto()  # most keys are not secret
+
+
+@functools.lru_cache(maxsize=1024)
+def credential_kind(name: str) -> tuple[Credential | None, bool]:
+    """The kind, and whether the word that tells it ends the name."""
+    words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    if not words or words[-1] in ABOUT_A_CREDENTIAL.split() or name in ("pass", "PWD", "OLDPWD"):
+        return None, False
+    if {"cache", "primary", "foreign", "sort", "partition", "public"} & set(words):
+        return None, False
+    if words[0] == "key" and words[1:]:  # KEY_UP
+        return None, False
+    if words[-1] != "sk" or name.isupper():
+        words[-1] = LAST_WORDS.get(words[-1], words[-1])
+    for kind, pattern in (
+        (Credential.PASSWORD, PASSWORD_WORD),
+        (Credential.TOKEN, TOKEN_WORD),
+        (Credential.KEY, "key"),
+    ):
+        for index in reversed(range(len(words))):
+            with_previous = "".join(words[max(0, index - 1) : index + 1])
+            if re.fullmatch(pattern, words[index]) or (words[index] == "key" and re.fullmatch(pattern, with_previous)):
+                return kind, index == len(words) - 1
+    return None, False
+
+
+def is_secret_word(label: re.Match[str], kind: Credential, value: str, following: str) -> bool:
+    """For a value without quotes, which in code is mostly a variable."""
+    name, gap = label["name"], label["gap"]
     has_digit = re.search("[0-9]", value) is not None
-    if not (name.isupper() or re.search(TELLING_NAME, name)):
-        ordinary = re.search(r"(?i)cache|primary|foreign|sort|partition|public", name)
-        secret = has_digit and re.fullmatch(r"[\w+/=-]{20,}", value) is not None and not ordinary
-    elif found["quote"] or name.startswith("--"):
-        secret = len(value) >= 6 or password
-    elif following == "(" or re.match(r"[\w.]+\[|[=:]|[a-z_]+[0-9]?(?:\.\w+)+$", value):
-        secret = False
-    else:  # a plain word is a password only where it cannot be a variable or a type
-        stands_alone = following in ("", "\n") or (gap == "=" and following not in ",)")
-        plain_word = gap in ("=", ": ") and stands_alone and not re.search(r"_|[a-z][A-Z]", value)
-        secret = (has_digit and len(value) >= 6) or (password and plain_word)
-    return len(value) * secret
+    if name.isupper() and gap == "=":
+        return True
+    if re.match(r"[\w.]+[(\[]|[(\[{*]|[a-z_]+[0-9]?(?:\.\w+)+$", value):  # an expression
+        return False
+    if has_digit and len(value) >= 6:
+        return kind is Credential.PASSWORD or not re.fullmatch(r"[a-z_]+_[a-z0-9_]+|0x\w{1,16}|[0-9]\*.*", value)
+    if kind is not Credential.PASSWORD or not re.fullmatch(r"[^.,]{4,}", value):
+        return False
+    if name.startswith("--"):
+        return gap == "="
+    is_attribute = label.string[label.start() - 1 : label.start()] == "."
+    is_variable = value.lower() == name.lower() or ("=" in gap and value.endswith(("_password", "_secret", "passwd")))
+    stands_alone = following in ("", "\n", "\r") or (gap == "=" and following in " `'\"")
+    return stands_alone and not is_variable and not (is_attribute and gap != "=")
 
 
-def inert_length(secret: str) -> int:
-    """How much of a shell word comes before anything that the shell could run."""
-    return len(re.split(rf"\s|{SHELL_SYNTAX}", secret)[0])
+def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str], end: int) -> bool:
+    text, name = label.string[value.start("value") : end], label["name"]
+    if not text or re.match(NOT_A_SECRET, text):
+        return False
+    if kind is Credential.KEY and not name.isupper():
+        return bool(re.fullmatch(r"(?=.*[0-9])(?=.*[A-Z]|[^/_-]*$)[\w+/=-]{20,}", text))
+    if kind is Credential.KEY and label["gap"] != "=":  # a constant in code, unless it looks random
+        return bool(re.fullmatch(r"(?=.*[0-9])(?=.*[a-z])(?![a-z0-9]+_[a-z])\S{8,}", text))
+    if "quote" not in value.groupdict():
+        return is_secret_word(label, kind, text, label.string[end : end + 1])
+    if text[0] in " ," or (value["quote"] == "`" and " " in text):  # what stands between two quoted things
+        return False
+    if kind is Credential.PASSWORD:
+        return text.lower() != name.lower()
+    return name.isupper() or (len(text) >= 6 and " " not in text)
 
 
-class ShellScript:
-    """What a command does with its variables and quotes. Each is worked out once, however many secrets it holds."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    @functools.cached_property
-    def _mentioned(self) -> set[str]:
-        return set(re.findall(MENTION, self._text, re.ASCII))
-
-    @functools.cached_property
-    def _executed(self) -> set[str]:
-        """Variables that are used as a command, or fed to an interpreter."""
-        piped = re.split(r"(?<=\|)(?= *(?:\w*sh|python|node|perl)\b)", self._text)[:-1]
-        fed = " ".join(before[-400:].rpartition("\n")[2] for before in piped)
-        return {*re.findall(AS_COMMAND, self._text, re.ASCII), *re.findall(MENTION, fed, re.ASCII)}
-
-    @functools.cached_property
-    def _unquoted_positions(self) -> set[int]:
-        positions, end, piece = set(), 0, re.compile(SHELL_PIECE)
-        while found := piece.match(self._text, end):
-            positions.add(end := found.end())
-        return positions
-
-    def maskable_length(self, found: re.Match[str], secret: str) -> int:
-        """How much of a secret ASSIGNMENT can be hidden without hiding code."""
-        reused = found["gap"] == "=" and found["name"] in self._mentioned
-        if reused and found["name"] in self._executed:
-            return 0
-        if not found["quote"] or inert_length(secret) == len(secret):
-            return inert_length(secret)
-        if ":" in found["gap"] and not re.search(SHELL_SYNTAX, secret):
-            return len(secret)
-        # Quoted text is mere data only where the quote really opens, no command is given it, and it is not used again.
-        before = self._text[max(0, found.start() - 300) : found.start()]
-        leads = re.search(r"(?:^|[;&|\n]|\s-e|\s--env) *(?:(?:export|env|\w+=\S*) +)*\Z", before)
-        plain = (leads or found["name"].startswith("--")) and not reused and not re.search(r"\$[({]|\\", secret)
-        if plain and found.start("quote") in self._unquoted_positions:
-            return len(secret)
-        return 0 if re.search(r"\s", secret) else inert_length(secret)
+def is_inert_value(label: re.Match[str], kind: Credential, value: re.Match[str], end: int) -> bool:
+    """Whether it is one plain word, and directly the label's value however the text is read."""
+    text, start = label.string, value.start("value")
+    if not re.fullmatch(PLAIN_WORD, text[start:end], re.ASCII) or value.groupdict().get("quote") == "`":
+        return False
+    if kind is Credential.KEY and re.search("[/.]", text[start:end]):  # it may well name a file or an object
+        return False
+    if label["gap"] == "=":
+        return True
+    starts_line = re.search(STARTS_ITS_LINE, text[max(0, label.start() - 80) : label.start()])
+    ends_line = re.match(r"""["']?[,;]?\r?(?:\n|\Z)""", text[end : end + 5])
+    return bool(starts_line and ends_line) and label["gap"] not in ("= ", " ")
 
 
-def secret_spans(text: str, command: bool) -> Iterator[tuple[int, int]]:
-    """The start and the length of each secret."""
-    lowered = text.lower()
-    for words, pattern in SECRET_SHAPES:
-        for found in re.finditer(pattern, text, re.ASCII) if any(word in lowered for word in words.split()) else ():
-            yield found.start("secret"), inert_length(found["secret"]) if command else len(found["secret"])
-    script = ShellScript(text)
-    for found in re.finditer(ASSIGNMENT, text, re.ASCII) if any(word in lowered for word in SECRET_WORDS) else ():
-        start, length = found.start("quoted" if found["quote"] else "word"), secret_length(found, command)
-        yield start, script.maskable_length(found, text[start : start + length]) if command and length else length
+def labelled_secret(label: re.Match[str]) -> Secret | None:
+    text = label.string
+    if label["gap"] == " " and not label["name"].startswith("--"):
+        return None
+    kind, ends_name = credential_kind(label["name"])
+    is_empty = label["gap"].rstrip(" \t") == "=" and label["gap"] != "="  # `API_KEY= make` sets it to nothing
+    if not kind or (is_empty and label["name"].isupper()):
+        return None
+    if value := re.compile(QUOTED_AFTER_LABEL).match(text, label.end()):
+        end = value.end("value")
+    elif value := re.compile(BARE_AFTER_LABEL).match(text, label.end(), label.end() + SCAN_OVERLAP):
+        word = value["value"]
+        if text[label.start() - 1 : label.start()] in ("?", "&"):  # in a URL's query
+            word = word.partition("&")[0]
+        end = value.start() + len(word.rstrip(";,)}:"))
+    else:
+        return None
+    if not is_secret_value(label, kind, value, end):
+        return None
+    is_inert = ends_name and is_inert_value(label, kind, value, end)
+    return Secret(value.start("value"), end, is_inert, label["name"], stands_apart=label["gap"] != "=")
 
 
-def mask(text: str, *, command: bool = False) -> str:
-    """Hide secrets. In a `command`, which the user is asked to approve, nothing that would run is hidden."""
-    if "PRIVATE KEY" in text:
-        body = KEY_LINES if command else f"{KEY_UP_TO_FOOTER}|{KEY_LINES}"  # a forged key could enclose commands
-        text = re.sub(f"({KEY_HEADER})(?:{body})", rf"\1\n{MASK}\n", text)
+KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
+KEY_BODY = r"""(?x) (?:
+        (?:[\s"',>]|\\[rn]|-(?!-)|\+(?=\s))+                    # also as a quoted string, a quotation or a diff
+        (?: (?:Proc-Type|DEK-Info):\ [\w,-]+ | [A-Za-z0-9+/]{16,}=* | [A-Za-z0-9+/]+=+(?=\s|\\)
+          | [A-Za-z0-9+/]+(?=(?:\s|\\[rn]){1,20}-----END) )
+    )+"""
+
+
+def is_der(data: bytes) -> bool:
+    """A key in DER opens with the length of all that follows."""
+    if len(data) < 32 or data[0] != 0x30:
+        return False
+    if data[1] < 0x80:
+        return len(data) == 2 + data[1]
+    header_length = 2 + data[1] - 0x80
+    return len(data) == header_length + int.from_bytes(data[2:header_length], "big")
+
+
+def is_real_key(body: str) -> bool:
+    """Whether it has a key's lines and encoding, with nothing among them that a shell could run."""
+    import base64
+
+    *lines, last = re.split(r"(?:\s|\\[rn])+", re.sub(r"^(?:\s|\\[rn])+", "", body))
+    if any(len(line) not in (64, 70) for line in lines) or re.search(r"///|/s?bin/", body):
+        return False
+    if not last.endswith("=") and not re.search("[A-Z]", last):
+        return False
+    try:
+        data = base64.b64decode("".join([*lines, last]), validate=True)
+    except ValueError:
+        return False
+    return is_der(data) or data.startswith(b"openssh-key-v1\0")
+
+
+def private_key(header: re.Match[str]) -> Secret | None:
+    body = re.compile(KEY_BODY).match(header.string, header.end(), header.end() + SCAN_BYTES)
+    if not body:
+        return None
+    has_footer = re.match(r"(?:\s|\\[rn])*-----END", header.string[body.end() : body.end() + 99])
+    start = body.end() - len(body[0].lstrip())
+    return Secret(start, body.end(), bool(has_footer) and is_real_key(body[0]))
+
+
+def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret:
+    is_plain = re.fullmatch(r"\w[\w+=%-]*", found["secret"], re.ASCII)
+    # In an address or a quoted header, a plain word can be nothing but the credential.
+    header = found.string[max(0, found.start() - 2) : found.end() + 1]
+    is_direct = found[0].startswith("://") or re.fullmatch(r"(?i) (['\"])authorization: \w+ \S+\1", header)
+    return Secret(*found.span("secret"), rule.is_inert or bool(is_plain and is_direct))
+
+
+def search_in_pieces(
+    text: str, pieces: list[str], hints: str, pattern: str, judge: Callable[[re.Match[str]], Secret | None]
+) -> Iterator[Secret]:
+    """`pieces` are those of the lower-cased text."""
+    words = hints.split()
+    likely = [index * SCAN_BYTES for index, piece in enumerate(pieces) if any(word in piece for word in words)]
+    position, candidates = 0, 0
+    for start in likely:
+        compiled, stop = re.compile(pattern, re.ASCII), start + SCAN_BYTES + SCAN_OVERLAP
+        while (found := compiled.search(text, max(position, start - SCAN_OVERLAP), stop)) and found.start() < stop:
+            if found.end() == stop:  # the piece may have cut it short
+                found = compiled.match(text, found.start()) or found
+            candidates += 1
+            if candidates > MAX_CANDIDATES:
+                last_hint = max(pieces[likely[-1] // SCAN_BYTES].rfind(word) for word in words)
+                line_end = text.find("\n", max(found.end(), likely[-1] + last_hint))
+                yield Secret(found.start(), line_end if line_end >= 0 else len(text))
+                return
+            position = found.end()
+            if secret := judge(found):
+                position = max(position, secret.end)
+                yield secret
+
+
+def find_secrets(text: str) -> list[Secret]:
+    """In order. Those that overlap are joined."""
+    pieces = [text[start : start + SCAN_BYTES + 20].lower() for start in range(0, len(text), SCAN_BYTES)]
+    found = list(search_in_pieces(text, pieces, LABEL_HINTS, LABEL, labelled_secret))
+    found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
+    for rule in SECRET_RULES:
+        found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
+    joined: list[Secret] = []
+    for secret in sorted(found, key=lambda secret: (secret.start, -secret.end, not secret.is_inert)):
+        if not joined or secret.start > joined[-1].end:
+            joined.append(secret)
+        elif secret.end > joined[-1].end:
+            joined[-1] = Secret(joined[-1].start, secret.end)
+        elif secret.is_inert and not secret.name and secret.end == joined[-1].end:
+            is_only_prefix = re.fullmatch(r"[\w.-]{0,12}", text[joined[-1].start : secret.start])
+            if is_only_prefix:  # the labelled value is that very token
+                joined[-1] = secret
+    return joined
+
+
+def hide(text: str, secrets: Iterable[Secret]) -> str:
     pieces, position = [], 0
-    for start, length in sorted(secret_spans(text, command)):
-        if length and start + length > position:
-            pieces += [text[position:start], MASK] if start >= position else []
-            position = start + length
+    for secret in secrets:
+        pieces += [text[position : secret.start], MASK]
+        position = secret.end
     return "".join(pieces) + text[position:]
 
 
-def visible(text: str) -> str:
-    """Spell out control, direction-changing and blank-looking characters."""
+def mask(text: str) -> str:
+    return hide(text, find_secrets(text))
 
-    def spell(found: re.Match[str]) -> str:
-        shows = found[0].isprintable() and found[0] not in "\u034f\u115f\u1160\u2800\u3164\uffa0"
-        return found[0] if shows else f"⟨U+{ord(found[0]):04X}⟩"
 
-    return re.sub(r"[^\n\t -~]", spell, text)
+def names_in_use(text: str) -> set[str]:
+    """Each word that stands anywhere but before its own value."""
+    uses = re.findall(r"""(?<=[$%{!])\w+|(?<=env:)\w+|\b\w+\b(?!["']?[ \t]{0,40}[:=])""", text, re.ASCII)
+    return {word.lower() for word in set(uses)}
+
+
+# --- 11. Safe text ----------------------------------------------------------------------------------------------------
+
+BLANK_LOOKING = "\u034f\u115f\u1160\u2800\u3164\uffa0"
+PHONE_NUMBER = r"(?<![0-9])(1[3-9][0-9])([- ]?[0-9]{4}[- ]?)([0-9]{4})(?![0-9])"
+
+
+def visible(text: str, *, prose: bool = False) -> str:
+    """Spell out control, direction-changing and blank-looking characters. Prose keeps its spaces and joined emoji."""
+    odd = {char for char in set(text) if not char.isprintable() or char in BLANK_LOOKING} - set("\n\t")
+    if prose:
+        odd -= set("\u3000\u00a0")
+    if not odd:
+        return text
+    text = text.translate({ord(char): f"⟨U+{ord(char):04X}⟩" for char in odd})
+    if prose and "\u200d" in odd:
+        emoji = "[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]"
+        text = re.sub(rf"(?<={emoji})⟨U\+200D⟩(?={emoji})", "\u200d", text)
+    return text
 
 
 def without_mentions(text: str) -> str:
     """A zero-width space breaks the tag where an entity would show as such: in code and in text messages."""
-    return re.sub(r"(?i)<(?=\s*/?(?:at|person)\b)", "<\u200b", text) if "<" in text else text
+    return re.sub(r"(?i)<(?=\s*/?(?:at|person)\b)", "<\u200b", text)
 
 
-def without_addresses(text: str) -> str:
-    """Some tenants refuse any message with an e-mail address. No disguise passes but this one."""
-    return re.sub(r"(?<=[\w.+-])@(?=[\w-]+\.[A-Za-z])", "[at]", text)
+def without_contacts(text: str, phone_middle: str = "****") -> str:
+    """Some tenants refuse any message with an e-mail address or a phone number. No disguise passes but these."""
+    text = re.sub(r"(?<=[\w.+-])@(?=[\w-]+\.[A-Za-z])", "[at]", text)
+    return re.sub(PHONE_NUMBER, rf"\1{phone_middle}\3", text)
 
 
 def clip(text: str, length: int) -> str:
     line = " ".join(text[: length * 10].split())
-    return line if len(line) <= length else line[: length - 1] + "…"
+    if len(line) > length:
+        return line[: length - 1] + "…"
+    return line
+
+
+def short_line(text: str, length: int) -> str:
+    """Someone else's text as one line that is safe to show."""
+    return visible(clip(mask(text[: length * 10 + SCAN_OVERLAP]), length), prose=True)
 
 
 def fence_for(code: str) -> str:
@@ -1632,13 +2574,13 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{language[:20]}\n{without_mentions(code)}\n{fence}"
 
 
-INLINE = (
-    r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`))"
-    r"|(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))"  # `table[key](x)` is no link
-    r"\[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?(?: \"[^\"\n]*\")?\)"
-    r"|(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
-    r"|\\?[<`]|&(?=#?\w+;)|(?<=!)\[|(?<=\])[(:]"
-)
+INLINE_CODE = r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`))"
+LINK = r"""(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))                          # table[key](x) is no link
+    \[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?\)"""
+BARE_URL = r"(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!\#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
+LIVE_MARKUP = r"\\?[<`]|&(?=\#?\w+;)|(?<=!)\[|(?<=\])[(:]"
+INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
+INLINE_WITHOUT_LINKS = f"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}"  # a link would hide its target
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
 INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
 TABLE_RULE = r"^(?=.*\|)(?=.*-)[ \t>|:-]+$"
@@ -1648,7 +2590,7 @@ TABLE = rf"(?m)((?:^[^|\n]*\|.*\n)?{TABLE_RULE}(?:\n.*\|.*)*)"
 def disarm_inline(found: re.Match[str]) -> str:
     if found["code"]:
         return without_mentions(found["code"])
-    if found["target"] is not None:
+    if found.groupdict().get("target") is not None:
         label = re.sub(INLINE, disarm_inline, found["label"])
         url = quote(found["target"], "/?#=&%+:@,;!$", errors="replace")
         if re.fullmatch(PLAIN_URL, url, re.ASCII):
@@ -1656,47 +2598,67 @@ def disarm_inline(found: re.Match[str]) -> str:
         return f"{label} ({re.sub(INLINE, disarm_inline, found['target'])})"
     if found["url"]:
         url = found["url"].rstrip(".,;:!?*_)]'")
-        encoded = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
-        shown = encoded if re.fullmatch(PLAIN_URL, encoded, re.ASCII) else f" `{url}`"
-        touches_text = found.string[found.end() : found.end() + 1].strip(" \t\n")
-        return shown + found["url"][len(url) :] + (" " if touches_text else "")
+        shown = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
+        if not re.fullmatch(PLAIN_URL, shown, re.ASCII):
+            shown = f" `{url}`"
+        shown += found["url"][len(url) :]
+        if found.string[found.end() : found.end() + 1].strip(
+            " \t\n"
+        ):  # text that touches a URL would become part of it
+            shown += " "
+        return shown
     return f"&#{ord(found[0][-1])};"
 
 
-def keep_ending(markdown: str, length: int) -> list[tuple[str | None, str]]:
+def keep_ending(markdown: str, length: int) -> list[Piece]:
     """The last `length` characters, as pieces, so that a cut inside code leaves it code."""
-    kept: list[tuple[str | None, str]] = []
+    kept: list[Piece] = []
     for language, text in reversed(split_fences(markdown)):
         if len(text) > length:
-            return [(None, "..."), *([(language, text[-length:])] if length > 0 else []), *reversed(kept)]
+            if length > 0:
+                kept.append((language, text[-length:]))
+            kept.append((None, "..."))
+            break
         kept.append((language, text))
         length -= len(text) + 1
     return kept[::-1]
 
 
-def safe_prose(text: str) -> str:
+def safe_prose(text: str, inline: str) -> str:
     if "\n\n    " in text and len(parts := re.split(INDENTED_CODE, text)) > 1:  # escapes would show in it
-        return "".join(fenced(part) if n % 3 == 2 else safe_prose(part) for n, part in enumerate(parts))
-    text = re.sub(INLINE, disarm_inline, text) if re.search(r"[][<`&]|://", text) else text
+        return "".join(fenced(part) if index % 3 == 2 else safe_prose(part, inline) for index, part in enumerate(parts))
+    if re.search(r"[][<`&]|://", text):
+        text = re.sub(inline, disarm_inline, text)
     return text.replace("~~~", "&#126;~~")  # a cut, or a quotation, can leave a fence among prose
 
 
-def safe_markdown(pieces: list[tuple[str | None, str]], tables: int) -> str:
+def loses_cells(table: str) -> bool:
+    """Markdown drops the cells that a row has more than its table's head."""
+    widths = [row.strip().strip("|").count("|") for row in table.split("\n")]
+    return max(widths) > widths[0]
+
+
+def safe_markdown(pieces: list[Piece], tables: int, inline: str = INLINE) -> str:
     """Markdown that mentions nobody and that Feishu accepts. Tables beyond the first `tables` become code."""
-    out = []
+    shown = []
     for language, text in pieces:
         if language is not None:
-            out.append(fenced(text, language))
+            shown.append(fenced(text, language))
             continue
         parts = re.split(TABLE, text) if "|" in text else [text]  # prose, table, prose, ...
-        for n, part in enumerate(parts):
-            tables -= len(re.findall(TABLE_RULE, part, re.M)) if n % 2 else 0  # tables that touch may count apart
-            parts[n] = fenced(part) if n % 2 and tables < 0 else safe_prose(part)
-        out.append("".join(parts))
-    return "\n".join(out) or "..."  # a lone fence leaves nothing, and Feishu wants content
+        for index, part in enumerate(parts):
+            is_table = index % 2 == 1
+            if is_table:
+                tables -= len(re.findall(TABLE_RULE, part, re.M))  # tables that touch may count apart
+            if is_table and (tables < 0 or loses_cells(part)):
+                parts[index] = fenced(part)
+            else:
+                parts[index] = safe_prose(part, inline)
+        shown.append("".join(parts))
+    return "\n".join(shown) or "..."  # a lone fence leaves nothing, and Feishu wants content
 
 
-# --- 9. Cards --------------------------------------------------------------------------------------------------------
+# --- 12. Cards --------------------------------------------------------------------------------------------------------
 
 MAX_BODY_BYTES = 20_000
 ENVELOPE_BYTES = 100  # the timestamp and the signature
@@ -1717,6 +2679,12 @@ WORDING = {
     "thinking": ("思考过程", "Thinking"),
     "answer": ("答复", "Answer"),
     "full_answer": ("完整答复", "Full answer"),
+    "summary": ("摘要", "Summary"),
+    "earlier": ("前面还有 {:,} 个字符。", "{:,} characters come before this."),
+    "edited": ("修改的文件：{}", "Files edited: {}"),
+    "refused": ("自动模式拒绝了：{}", "Auto mode refused: {}"),
+    "teammate_wakes": ("队友有消息时会再唤醒它。", "A teammate's message will wake it again."),
+    "schedule_wakes": ("定时任务会再唤醒它：{}", "A schedule will wake it again: {}"),
     "no_text": ("（本轮没有文字答复）", "(No text in this turn.)"),
     "error": ("错误", "Error"),
     "reply_hint": ("回复这条消息即可继续", "Reply to this message to go on"),
@@ -1730,6 +2698,12 @@ WORDING = {
     "bare": ("Claude：会话 {} 需要你。", "Claude: session {} needs you."),
     "subagent": ("来自子代理：{}", "From subagent: {}"),
     "arguments": ("参数", "Arguments"),
+    "said": ("Claude：{}", "Claude: {}"),
+    "content": ("内容（{:,} 行）", "Content ({:,} lines)"),
+    "lines_written": ("写入 {:,} 行", "Writes {:,} lines"),
+    "lines_changed": ("增加 {:,} 行，删除 {:,} 行", "{:,} lines added, {:,} removed"),
+    "replace_all": ("⚠️ replace_all：文件里每一处都会替换", "⚠️ replace_all: every occurrence in the file is replaced"),
+    "crlf": ("行尾是 CRLF。", "Its lines end in CRLF."),
     "multiple": ("（可多选）", " (choose any)"),
     "cut_terminal": (
         "内容过长，卡片未完整显示。完整内容见终端。",
@@ -1765,19 +2739,42 @@ WORDING = {
 
 
 def say(lang: str, key: str, *values: object, wording: Mapping[str, tuple[str, str]] = WORDING) -> str:
-    return wording[key][lang == "en"].format(*values)
+    chinese, english = wording[key]
+    if lang == "en":
+        return english.format(*values)
+    return chinese.format(*values)
+
+
+class BlockKind(str, Enum):
+    MARKDOWN = "markdown"  # if it is too long, its ending is kept
+    THINKING = "thinking"
+    PLAN = "plan"  # Markdown of which every word has to show
+    CODE = "code"
+    PLAIN = "plain"
+    NOTE = "note"
 
 
 class Block(NamedTuple):
-    """A part of a notice. `kind` is "markdown", "thinking", "code", "plain" or "note"."""
+    """A part of a notice."""
 
-    kind: str
+    kind: BlockKind
     text: str
     label: str = ""
     language: str = ""
     folded: bool = False
     limit: int = MAX_BODY_BYTES  # characters
-    hides_code: bool = False  # whether what was masked might run
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.text) > self.limit
+
+
+def note(text: str) -> Block:
+    return Block(BlockKind.NOTE, text)
+
+
+def plain(text: str) -> Block:
+    return Block(BlockKind.PLAIN, text)
 
 
 class Notice(NamedTuple):
@@ -1804,141 +2801,173 @@ class Notice(NamedTuple):
 
 
 def duration(seconds: float) -> str:
-    hours, minutes, rest = int(seconds // 3600), int(seconds // 60 % 60), int(seconds % 60)
-    return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s" if minutes else f"{rest}s"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes}m"
+    if minutes:
+        return f"{minutes}m {rest}s"
+    return f"{rest}s"
 
 
 def plain_text(text: str) -> Json:
     return {"tag": "plain_text", "content": without_mentions(text)}
 
 
-def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[:length] + "..."
+def beginning(block: Block) -> str:
+    if block.is_cut:
+        return block.text[: block.limit] + "..."
+    return block.text
 
 
 def block_element(block: Block, tables: int) -> Json:
-    shown = cut(block.text, block.limit)
-    if block.kind == "markdown":
+    if block.kind is BlockKind.MARKDOWN:
         return {"tag": "markdown", "content": safe_markdown(keep_ending(block.text, block.limit), tables)}
-    if block.kind == "thinking":
-        return {"tag": "markdown", "content": safe_markdown(split_fences(shown), 0)}
-    if block.kind == "code" and "```" not in shown:  # whether Feishu honours longer fences is not known
+    shown = beginning(block)
+    if block.kind in (BlockKind.THINKING, BlockKind.PLAN):
+        return {"tag": "markdown", "content": safe_markdown(split_fences(shown), tables, INLINE_WITHOUT_LINKS)}
+    if block.kind is BlockKind.CODE and "```" not in shown:  # whether Feishu honours longer fences is not known
         return {"tag": "markdown", "content": fenced(shown, block.language)}
-    small = {"text_size": "notation", "text_color": "grey"} if block.kind == "note" else {}
-    return {"tag": "div", "text": {**plain_text(shown), **small}}
+    if block.kind is BlockKind.NOTE:
+        return {"tag": "div", "text": {**plain_text(shown), "text_size": "notation", "text_color": "grey"}}
+    return {"tag": "div", "text": plain_text(shown)}
+
+
+def block_elements(block: Block, tables: int) -> list[Json]:
+    """With its label, as a heading or as the title of its panel."""
+    element = block_element(block, tables)
+    if block.folded:
+        arrow = {"tag": "standard_icon", "token": "down-small-ccm_outlined"}
+        header = {"title": plain_text(block.label), "icon": arrow, "icon_expanded_angle": -180}
+        return [{"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]}]
+    if block.label:
+        return [{"tag": "markdown", "content": f"**{block.label}**"}, element]
+    return [element]
 
 
 def card_message(notice: Notice) -> Json:
     elements: list[Json] = []
-    last_markdown = next((block for block in reversed(notice.blocks) if block.kind == "markdown"), None)
+    may_have_tables = [block for block in notice.blocks if block.kind in (BlockKind.MARKDOWN, BlockKind.PLAN)][-1:]
     for block in notice.blocks:
-        element = block_element(block, MAX_TABLES if block is last_markdown else 0)
-        if block.folded:
-            arrow = {"tag": "standard_icon", "token": "down-small-ccm_outlined"}
-            header = {"title": plain_text(block.label), "icon": arrow, "icon_expanded_angle": -180}
-            elements.append({"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]})
-        else:
-            elements += [{"tag": "markdown", "content": f"**{block.label}**"}, element] if block.label else [element]
+        is_last = any(block is last for last in may_have_tables)
+        elements += block_elements(block, MAX_TABLES if is_last else 0)
     elements += notice.controls
     if notice.footer:
-        elements += [{"tag": "hr"}, block_element(Block("note", notice.footer), 0)]
-    subtitle = {"subtitle": plain_text(notice.asked)} if notice.asked else {}
+        elements += [{"tag": "hr"}, block_element(note(notice.footer), 0)]
+    header = {"template": notice.colour, "title": plain_text(notice.title)}
+    if notice.asked:
+        header["subtitle"] = plain_text(notice.asked)
     preview = without_mentions(f"{notice.where} · {notice.asked or notice.headline}")
-    card = {
-        "schema": "2.0",
-        "config": {"update_multi": True, "summary": {"content": preview}},
-        "header": {"template": notice.colour, "title": plain_text(notice.title), **subtitle},
-        "body": {"elements": elements},
-    }
+    config = {"update_multi": True, "summary": {"content": preview}}
+    card = {"schema": "2.0", "config": config, "header": header, "body": {"elements": elements}}
     return {"msg_type": "interactive", "card": card}
 
 
 def text_message(notice: Notice) -> Json:
     parts = [notice.title]
     for block in notice.blocks:
-        if block.kind == "markdown" and len(block.text) > block.limit:
-            parts.append("..." + block.text[len(block.text) - block.limit :])
-        else:
-            parts.append((f"{block.label}\n" if block.kind != "markdown" else "") + cut(block.text, block.limit))
-    links = "\n".join(f"{label}: {url}" for _, label, url in notice.buttons)
-    parts += [say(notice.lang, "use_terminal") if notice.controls and not links else links, notice.footer]
-    text = "\n\n".join(part.strip("\n") for part in parts if part)
+        text = beginning(block)
+        if block.kind is BlockKind.MARKDOWN and block.is_cut:
+            text = "..." + block.text[len(block.text) - block.limit :]
+        if block.label != say(notice.lang, "answer"):
+            text = f"{block.label}\n{text}"
+        parts.append(text)
+    if notice.buttons:
+        parts.append("\n".join(f"{label}: {url}" for _, label, url in notice.buttons))
+    elif notice.controls and notice.cut_note:
+        parts.append(say(notice.lang, "use_terminal"))
+    text = "\n\n".join(part.strip("\n") for part in [*parts, notice.footer] if part)
     return {"msg_type": "text", "content": {"text": without_mentions(text)}}
 
 
 def bare_message(notice: Notice) -> Json:
-    session = re.search(r"--resume (\S+)", notice.footer)
-    return {"msg_type": "text", "content": {"text": say(notice.lang, "bare", session[1] if session else "")}}
+    return {"msg_type": "text", "content": {"text": say(notice.lang, "bare", notice.session)}}
+
+
+def build_message(notice: Notice) -> Json:
+    if notice.as_text:
+        return text_message(notice)
+    return card_message(notice)
 
 
 def limited(notice: Notice, thinking: int, others: int) -> Notice:
-    """The notice with its blocks no longer than these numbers of characters."""
-    blocks = [
-        block._replace(limit=min(block.limit, thinking if block.kind == "thinking" else others))
-        for block in notice.blocks
-        if thinking or block.kind != "thinking"
-    ]
-    if notice.cut_note and any(len(block.text) > block.limit for block in blocks):
-        blocks.append(Block("plain", f"⚠️ {notice.cut_note}"))
+    """The notice with its blocks no longer than these numbers of characters, saying what was cut."""
+    blocks = []
+    for block in notice.blocks:
+        is_extra = block.folded and block.kind in (BlockKind.THINKING, BlockKind.MARKDOWN)
+        length = thinking if block.kind is BlockKind.THINKING else others
+        if is_extra and (notice.as_text or not length):
+            continue
+        block = block._replace(limit=min(block.limit, length))
+        blocks.append(block)
+        if block.kind is BlockKind.MARKDOWN and block.is_cut:
+            blocks.append(note(say(notice.lang, "earlier", len(block.text) - block.limit)))
+    if notice.cut_note and any(block.is_cut for block in blocks):
+        blocks.append(plain(f"⚠️ {notice.cut_note}"))
     return notice._replace(blocks=blocks)
+
+
+def quoted_size(raw: bytes) -> int:
+    return len(raw) + raw.count(b'"') + raw.count(b"\\")
 
 
 def fits(body: Json) -> bool:
     raw = encode(body)
-    quoted = len(raw) + raw.count(b'"') + raw.count(b"\\")
-    return len(raw) <= MAX_BODY_BYTES - ENVELOPE_BYTES and quoted <= MAX_QUOTED_BYTES
+    return len(raw) <= MAX_BODY_BYTES - ENVELOPE_BYTES and quoted_size(raw) <= MAX_QUOTED_BYTES
 
 
 def shows_whole(notice: Notice) -> bool:
     """Whether its card holds all of it."""
-    if any(len(block.text) > block.limit for block in notice.blocks):
+    if any(block.is_cut for block in notice.blocks):
         return False
     body = card_message(notice)
     return fits(body) and encode(body).count(b'{"tag":') <= MAX_ELEMENTS
 
 
-def render(notice: Notice) -> Json:
-    """The message body, within Feishu's size limit. Thinking gives way first, then the longest blocks."""
-    if notice.as_text:
-        notice = notice._replace(blocks=[block for block in notice.blocks if not block.folded])
-    build = text_message if notice.as_text else card_message
+def fit(notice: Notice) -> Notice | None:
+    """The notice within Feishu's size limit. Thinking gives way first, then the longest blocks."""
 
-    def fitting(thinking: int, others: int) -> Json | None:
-        body = build(limited(notice, thinking, others))
-        return body if fits(body) else None
+    def attempt(thinking: int, others: int) -> Notice | None:
+        candidate = limited(notice, thinking, others)
+        if fits(build_message(candidate)):
+            return candidate
+        return None
 
-    def longest(attempt: Callable[[int], Json | None]) -> Json | None:
+    def longest(attempt_with: Callable[[int], Notice | None]) -> Notice | None:
         best, low, high = None, 0, MAX_BODY_BYTES
         while high - low > 100:
             middle = (low + high) // 2
-            best, low, high = (body, middle, high) if (body := attempt(middle)) else (best, low, middle)
+            if candidate := attempt_with(middle):
+                best, low = candidate, middle
+            else:
+                high = middle
         return best
 
-    if whole := fitting(MAX_BODY_BYTES, MAX_BODY_BYTES):
+    if whole := attempt(MAX_BODY_BYTES, MAX_BODY_BYTES):
         return whole
-    if without_thinking := fitting(0, MAX_BODY_BYTES):
-        return longest(lambda length: fitting(length, MAX_BODY_BYTES)) or without_thinking
-    return longest(lambda length: fitting(0, length)) or bare_message(notice)
+    if without_thinking := attempt(0, MAX_BODY_BYTES):
+        return longest(lambda length: attempt(length, MAX_BODY_BYTES)) or without_thinking
+    return longest(lambda length: attempt(0, length))
 
 
-# --- 10. Delivery ----------------------------------------------------------------------------------------------------
+def render(notice: Notice) -> Json:
+    """The message body."""
+    if fitted := fit(notice):
+        return build_message(fitted)
+    return bare_message(notice)
+
+
+# --- 13. Delivery -----------------------------------------------------------------------------------------------------
 
 LOG_FILE = HOME / "claude-notify.log"
 MAX_LOG_BYTES = 256_000
-OUTBOX = STATE / "outbox"
-OUTBOX_FORMAT = 2  # format 1 is the same, but for fields that have defaults
-MAX_OUTBOX = 500
-MESSAGES = STATE / "messages"  # an app's cards, each with its session, and the replies that were taken
-MAX_MESSAGES = 2000
-CARD_SECONDS = 14 * DAY  # for which Feishu lets a card be clicked and changed
-LAST_CARD = "last-card"
 REQUEST_SECONDS = 10
-RETRY_SECONDS = 600
-JSON_IN_UTF8 = {"Content-Type": "application/json; charset=utf-8"}
 
-RATE_LIMITS = (11232, 11233, 11247, 99991400, 230020, 230049)
+TRY_LATER = (11232, 11233, 11247, 18121, 99991400, 230020, 230049)
 STALE_TOKEN = (99991661, 99991663, 99991665, 99991671)
 MESSAGE_GONE = (230011, 230110, 230031)
+NEEDS_KEYWORD = 19024
+AUDIT_REFUSAL = r"11248|230028|sensitive"
 WRONG_CREDENTIALS = (
     "the app's id or secret is wrong, or the app is disabled. Check both in the developer console (on Lark, set "
     "FEISHU_BASE_URL=https://open.larksuite.com), or make another with setup --app --new"
@@ -1948,7 +2977,7 @@ REMEDIES = {
     19001: "the webhook URL is wrong, or the bot was deleted: run setup --webhook URL",
     19021: "the signature was refused: check FEISHU_WEBHOOK_SECRET and this computer's clock",
     19022: "this computer's address is not on the bot's IP allow-list",
-    19024: 'the bot demands a keyword: add "Claude" to its keywords',
+    NEEDS_KEYWORD: 'the bot demands a keyword: add "Claude" to its keywords',
     **dict.fromkeys((10003, 10014, 10015, 1000040344, 1000040345, 1000040351, *STALE_TOKEN), WRONG_CREDENTIALS),
     **dict.fromkeys((99991672, 230027), "give the app the scope im:message:send_as_bot, and publish a version"),
     **dict.fromkeys(
@@ -1961,50 +2990,87 @@ REMEDIES = {
     230013: "the app is not available to you yet: publish it with you in its audience, or ask an admin to approve it",
     230053: "you have blocked the bot: unblock it in its chat",
     1000040350: "the app has too many connections: give each computer its own, with setup --app --new",
+    230029: "the owner has left the tenant: run setup --app --new",
+    230035: "you have blocked the bot, or the tenant's policy forbids its messages: unblock it, or ask an admin",
+    **dict.fromkeys((99991662, 99991673), "the app is disabled: ask an admin to enable it"),
 }
 
 
-def log(message: str, hook: Hook | None = None) -> None:
-    subject = f"{hook.session[:8]} {hook.kind}: " if hook else ""
-    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {visible(clip(mask((subject + message)[:2000]), 500))}\n"
+def log(message: str, event: HookEvent | None = None) -> None:
+    if event:
+        message = f"{event.session[:8]} {event.name}: {message}"
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {short_line(message, 500)}\n"
     with contextlib.suppress(OSError), open_private(LOG_FILE, "ab") as file:
         file.write(line.encode())
         if file.tell() > MAX_LOG_BYTES:
             os.replace(LOG_FILE, f"{LOG_FILE}.1")
 
 
-class Delivery(NamedTuple):
-    """`outcome`: "sent", "refused" (this message), "busy" or "down" (for now), "broken" (for good), "withdrawn"."""
+def describe_error(error: Exception) -> str:
+    if isinstance(error, Problem):
+        return str(error)
+    return repr(error)
 
-    outcome: str
+
+class Outcome(Enum):
+    SENT = auto()
+    REFUSED = auto()  # this message
+    BUSY = auto()  # a rate limit
+    DOWN = auto()  # for now
+    BROKEN = auto()  # until the user mends something
+    WITHDRAWN = auto()  # no longer wanted, or what it follows up is gone
+
+
+class Delivery(NamedTuple):
+    outcome: Outcome
     detail: str = ""
+    code: int = 0  # Feishu's
     wait: float = 0  # seconds that Feishu asks for before a retry
     message_id: str = ""
-    card: Notice | None = None  # as it was accepted, unless it went as text
+    chat_id: str = ""
+    is_card: bool = False  # False if it went as text
     may_have_arrived: bool = False
 
 
-def judge(response: Response, url: str) -> Delivery:
+def outcome_of_status(status: int) -> Outcome:
+    """For an answer that is not Feishu's own, as from a proxy or a hotel's log-in page."""
+    if status == 429:
+        return Outcome.BUSY
+    if status in (400, 413):
+        return Outcome.REFUSED
+    if status < 300 or status >= 500 or status == 408:
+        return Outcome.DOWN
+    return Outcome.BROKEN
+
+
+def outcome_of_code(code: int, status: int, message: str) -> Outcome:
+    # Which parts of a card are searched for the keyword is not documented, so text may still pass.
+    if code in REMEDIES and code != NEEDS_KEYWORD:
+        return Outcome.BROKEN
+    if status == 429 or code in TRY_LATER or re.search("(?i)too many request|card action is lock", message):
+        return Outcome.BUSY
+    if status >= 500 or "internal error" in message.lower():
+        return Outcome.DOWN
+    if code in MESSAGE_GONE:
+        return Outcome.WITHDRAWN
+    return Outcome.REFUSED
+
+
+def classify_response(response: Response, url: str) -> Delivery:
     status, reply, headers = response
     code, message = reply.get("code", reply.get("StatusCode")), string(reply.get("msg"))
-    reset = headers.get("x-ogw-ratelimit-reset", "")[:9]
-    wait = int(reset) if reset.isdecimal() else 0
     if code == 0 and status == 200:
-        return Delivery("sent", message_id=string(mapping(reply.get("data")).get("message_id")))
+        data = mapping(reply.get("data"))
+        return Delivery(Outcome.SENT, message_id=string(data.get("message_id")), chat_id=string(data.get("chat_id")))
+    reset = headers.get("x-ogw-ratelimit-reset", "")[:4]
+    wait = int(reset) if reset.isdecimal() else 0
     if not isinstance(code, int):
-        passing = status < 300 or status >= 500 or status == 408
-        outcome = {429: "busy", 413: "refused", 400: "refused"}.get(status, "down" if passing else "broken")
-        return Delivery(outcome, f"HTTP {status} from {host_of(url)}, not a Feishu bot's reply", wait)
-    trace = f" (log id {headers['x-tt-logid'][:60]})" if "x-tt-logid" in headers else ""
-    detail = f"Feishu code {code}{trace}: {REMEDIES.get(code) or message[:200]}"
-    # Which parts of a card are searched for the keyword is not documented, so text may still pass.
-    if code in REMEDIES and code != 19024:
-        return Delivery("broken", detail)
-    if status == 429 or code in RATE_LIMITS or re.search("(?i)too many request|card action is lock", message):
-        return Delivery("busy", detail, wait)
-    if status >= 500 or "internal error" in message.lower():
-        return Delivery("down", detail)
-    return Delivery("withdrawn" if code in MESSAGE_GONE else "refused", detail)
+        return Delivery(outcome_of_status(status), f"HTTP {status} from {host_of(url)}, not a Feishu reply", wait=wait)
+    detail = f"Feishu code {code}"
+    if log_id := headers.get("x-tt-logid"):
+        detail += f" (log id {log_id[:60]})"
+    detail += f": {REMEDIES.get(code) or message[:200]}"
+    return Delivery(outcome_of_code(code, status, message), detail, code, wait)
 
 
 def signed(body: Json, destination: Destination | None) -> Json:
@@ -2027,12 +3093,25 @@ def app_token(app: Destination, stale: str = "") -> str | Delivery:
         return token
     credentials = {"app_id": app.app_id, "app_secret": app.secret}
     url = f"{app.url}/open-apis/auth/v3/tenant_access_token/internal"
-    response = fetch(url, credentials, REQUEST_SECONDS, JSON_IN_UTF8)
-    if not (token := string(response.body.get("tenant_access_token"))):
-        result = judge(response, app.url)
-        return result if result.outcome in ("busy", "down") else Delivery("broken", result.detail or "no token came")
-    write_state(path, {"token": token, "seconds": response.body.get("expire")})
-    return token
+    response = fetch(url, credentials, REQUEST_SECONDS, app.network)
+    if token := string(response.body.get("tenant_access_token")):
+        write_state(path, {"token": token, "seconds": response.body.get("expire")})
+        return token
+    result = classify_response(response, app.url)
+    if result.outcome in (Outcome.BUSY, Outcome.DOWN):
+        return result
+    return Delivery(Outcome.BROKEN, result.detail or "no token came")
+
+
+def call_app(app: Destination, exchange: Callable[[dict[str, str]], Response]) -> tuple[Delivery, Json]:
+    """Run an exchange with the app's headers, and again if its token has expired. Also returns the response's data."""
+    stale = ""
+    while isinstance(token := app_token(app, stale), str):
+        response = exchange({"Authorization": f"Bearer {token}"})
+        if stale or response.body.get("code") not in STALE_TOKEN:
+            return classify_response(response, app.url), mapping(response.body.get("data"))
+        stale = token
+    return token, {}
 
 
 def app_request(body: Json, app: Destination, uuid: str) -> tuple[str, str, Json]:
@@ -2046,218 +3125,491 @@ def app_request(body: Json, app: Destination, uuid: str) -> tuple[str, str, Json
     return "POST", "?receive_id_type=open_id", {"receive_id": app.owner, **payload}
 
 
-def post_as_app(body: Json, app: Destination, uuid: str, stale: str = "") -> Delivery:
-    if not isinstance(token := app_token(app, stale), str):
-        return token
-    method, path, payload = app_request(body, app, uuid)
-    headers = {"Authorization": f"Bearer {token}", **JSON_IN_UTF8}
-    response = fetch(f"{app.url}/open-apis/im/v1/messages{path}", payload, REQUEST_SECONDS, headers, method)
-    if response.body.get("code") in STALE_TOKEN and not stale:
-        return post_as_app(body, app, uuid, token)
-    return judge(response, app.url)
+def for_audit(notice: Notice) -> Notice:
+    blocks = [block._replace(text=without_contacts(block.text)) for block in notice.blocks]
+    where, asked, footer = map(without_contacts, (notice.where, notice.asked, notice.footer))
+    return notice._replace(where=where, asked=asked, footer=footer, blocks=blocks)
 
 
-def post_message(body: Json, destination: Destination, uuid: str) -> Delivery:
+class Attempt(NamedTuple):
+    """How one try at sending differs from the usual."""
+
+    seconds: float = REQUEST_SECONDS
+    on_posted: Callable[[], None] = lambda: None  # a webhook has the message, but has not answered yet
+    for_audit: Callable[[Notice], Notice] = for_audit
+
+
+def post_message(body: Json, destination: Destination, uuid: str, attempt: Attempt) -> Delivery:
+    url, network = destination.url, destination.network
     try:
-        if destination.app_id:
-            return post_as_app(body, destination, uuid)
-        return judge(fetch(destination.url, signed(body, destination), REQUEST_SECONDS), destination.url)
+        if not destination.app_id:
+            response = fetch(url, signed(body, destination), attempt.seconds, network, on_sent=attempt.on_posted)
+            return classify_response(response, url)
+        method, path, payload = app_request(body, destination, uuid)
+        url += f"/open-apis/im/v1/messages{path}"
+        return call_app(destination, lambda headers: fetch(url, payload, attempt.seconds, network, headers, method))[0]
     except OSError as error:
-        return Delivery("down", str(error), may_have_arrived=isinstance(error, NoAnswer))
+        return Delivery(Outcome.DOWN, str(error), may_have_arrived=isinstance(error, NoAnswer))
 
 
-def send(notice: Notice, destination: Destination) -> Delivery:
-    """One attempt. What Feishu refuses is resent at once in a plainer form."""
+def send(notice: Notice, destination: Destination, attempt: Attempt) -> Delivery:
+    """What Feishu refuses is resent at once in a plainer form."""
 
-    def post(form: str, shown: Notice | None) -> Delivery:
-        body = render(shown) if shown else bare_message(notice)
-        result = post_message(body, destination, f"{notice.key}-{form}")
-        return result._replace(card=shown if "card" in body else None)
+    def post(form: str, body: Json) -> Delivery:
+        return post_message(body, destination, f"{notice.key}-{form}", attempt)._replace(is_card="card" in body)
 
-    result = first = post("whole", notice)
-    if result.outcome == "refused" and re.search(r"11248|230028|sensitive", result.detail):
-        blocks = [block._replace(text=without_addresses(block.text)) for block in notice.blocks]
-        where, asked = without_addresses(notice.where), without_addresses(notice.asked)
-        plainer = notice._replace(where=where, asked=asked, blocks=blocks)
-        # Buttons must not outlive a cut that the longer spelling causes.
-        notice = (
-            plainer._replace(as_text=True)
-            if shows_whole(notice) > shows_whole(plainer) and notice.controls
-            else plainer
-        )
-        result = post("no-addresses", notice)
-    if result.outcome == "refused" and destination.replaces:  # only a card can replace a card
-        result = post("title", notice._replace(asked="", blocks=[]))
-    elif result.outcome == "refused":
-        result = result if notice.as_text else post("text", notice._replace(as_text=True))
-        result = post("bare", None) if result.outcome == "refused" else result
-    if result.outcome == "sent" and first.outcome == "refused":
+    result = first = post("whole", render(notice))
+    if result.outcome is Outcome.REFUSED and re.search(AUDIT_REFUSAL, result.detail):
+        notice = attempt.for_audit(notice)
+        result = post("no-addresses", render(notice))
+    if result.outcome is Outcome.REFUSED and destination.replaces:  # only a card can replace a card
+        result = post("title", render(notice._replace(asked="", blocks=[])))
+    elif result.outcome is Outcome.REFUSED:
+        if not notice.as_text:
+            result = post("text", render(notice._replace(as_text=True)))
+        if result.outcome is Outcome.REFUSED:
+            result = post("bare", bare_message(notice))
+    if result.outcome is Outcome.SENT and first.outcome is Outcome.REFUSED:
         return result._replace(detail=f"in a plainer form, after {first.detail}")
-    if result.outcome == "refused":  # a card can be sent again once the destination is mended; a follow-up cannot
-        return result._replace(outcome="withdrawn" if destination.follows_up else "broken")
+    if result.outcome is Outcome.REFUSED and destination.follows_up:  # nothing that the user mends would help it
+        return result._replace(outcome=Outcome.WITHDRAWN)
+    if result.code == NEEDS_KEYWORD:
+        return result._replace(outcome=Outcome.BROKEN)
     return result
 
 
 def note_health(destination: Destination, result: Delivery) -> None:
     """Leave word for the next Stop hook, the first time that a destination fails for good."""
     name = f"broken-{digest(destination.url, destination.secret)}"
-    if result.outcome == "sent":
+    if result.outcome is Outcome.SENT:
         remove(MARKS / name)
         if read_state(Path(ALERT_FILE)).get("source") == destination.source:  # mended before it was told
             remove(ALERT_FILE)
-    elif mark(name):
+    elif claim_once(name):
         write_state(Path(ALERT_FILE), {"source": destination.source, "text": mask(result.detail)})
 
 
-def deliver(
-    notice: Notice,
-    destination: Destination,
-    seconds: float = RETRY_SECONDS,
-    retry_on: tuple[str, ...] = ("busy", "down"),
-    wanted: Callable[[], bool] = lambda: True,
-) -> Delivery:
-    """Send, backing off and retrying for up to `seconds`."""
-    notice = notice._replace(key=notice.key or os.urandom(12).hex())
-    deadline, pause, unsure = Deadline(time.time() + seconds), 1.0, False
-    while (result := send(notice, destination)).outcome in retry_on and result.wait < deadline.left():
-        if pause == 1:
-            log(f"will retry: {result.detail}")
-        time.sleep(result.wait + pause * (0.5 + os.urandom(1)[0] / 512))  # sessions that failed together retry apart
-        pause, unsure = min(pause * 2, 30), unsure or result.may_have_arrived
-        if not wanted():
-            return Delivery("withdrawn", "answered in the meantime", may_have_arrived=unsure)
-        if muted_until() and not notice.awaited:
-            return result
-    if result.message_id and notice.session:
-        write_state(MESSAGES / digest(result.message_id), {"session": notice.session, "owner": destination.owner})
-        mark(LAST_CARD)
-    given_up = result.outcome == "down" and "down" in retry_on
-    if not destination.follows_up and (result.outcome in ("sent", "broken") or given_up):
-        note_health(destination, result)
-    return result
+# --- 14. Outbox -------------------------------------------------------------------------------------------------------
+
+OUTBOX = STATE / "outbox"
+OUTBOX_FORMAT = 3  # formats 1 and 2 are the same, but for fields that have defaults
+MAX_OUTBOX = 500
+MESSAGES = STATE / "messages"  # an app's cards, each with its session, and the replies that were taken
+MAX_MESSAGES = 2000
+CARD_SECONDS = 14 * DAY  # for which Feishu lets a card be clicked and changed
+LAST_CARD = "last-card"
+LATE_SECONDS = 60  # a card that has waited this long says when it happened
+FIRST_RETRY_SECONDS = 1.0
+LONGEST_RETRY_SECONDS = 30
+BROKEN_RETRY_SECONDS = 600
+ALERT_AFTER_SECONDS = 600  # of an outage
+PATIENT_SECONDS = 60  # for a webhook that did not answer in time before
+BACKLOG_SECONDS = 0.75  # between the cards of a long backlog, to leave some of the rate limit to live ones
+MUTE_CHECK_SECONDS = 10
 
 
 def notice_fields(notice: Notice) -> Json:
     return {**notice._asdict(), "blocks": [block._asdict() for block in notice.blocks]}
 
 
-def notice_from(fields: Json) -> Notice:
-    return Notice(**{**fields, "blocks": [Block(**block) for block in fields["blocks"]]})
+def notice_from(fields: Any) -> Notice:
+    """A damaged one still stood for something, so it becomes a notice that says so."""
+    try:
+        blocks = [{name: block[name] for name in Block._fields if name in block} for block in fields["blocks"]]
+        kinds = [BlockKind(block.pop("kind")) for block in blocks]
+        notice = Notice(**{**fields, "blocks": [Block(kind, **block) for kind, block in zip(kinds, blocks)]})
+        render(notice)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        return Notice("zh", "grey", say("zh", "damaged"), say("en", "damaged"), "", [])
+    return notice
 
 
 def fingerprint(destination: Destination) -> str:
     """Names a destination on disk, where a webhook's URL must not be."""
-    return (
-        digest(destination.url, destination.app_id, destination.owner)
-        if destination.app_id
-        else digest(destination.url)
-    )
+    if destination.app_id:
+        return digest(destination.url, destination.app_id, destination.owner)
+    return digest(destination.url)
 
 
-class Parcel:
-    """A notice in the outbox. Whoever holds the file's lock is delivering it; a dead process holds no lock."""
+class OutboxFile:
+    """Whoever holds a file's lock owns what it stands for; a dead process holds no lock.
 
-    def __init__(self, path: Path, file: IO[bytes] | None) -> None:
-        self._path, self._file = path, file
+    Errors are ignored: on a full disk, a card is still sent from memory.
+    """
 
-    @classmethod
-    def new(cls) -> Parcel:
-        path = OUTBOX / f"{time.time_ns()}-{os.urandom(4).hex()}.json"
-        try:
-            file = open_private(path, "xb")
-            lock(file)
-        except OSError:
-            return cls(path, None)  # with a full disk it is still sent, from memory
-        return cls(path, file)
+    def __init__(self, path: Path, mode: str) -> None:
+        self.path = path
+        self._file: IO[bytes] | None = None
+        self._has_content = False
+        with contextlib.suppress(OSError):
+            file = open_private(path, mode)
+            if lock(file, wait="x" in mode):  # another process may be glancing at a file that we have just made
+                self._file = file
+            else:
+                file.close()
 
-    def write(self, notice: Notice, destination: Destination, fired: float) -> Notice:
-        """Returns it as stored."""
-        notice = notice._replace(key=notice.key or digest(self._path.name))
-        route = {"source": destination.source, "webhook": fingerprint(destination)}
-        route.update(reply_to=destination.reply_to, replaces=destination.replaces)
-        record = {"format": OUTBOX_FORMAT, "fired": fired, **route, "notice": notice_fields(notice)}
-        self._replace_content(encode(record))
-        return notice
+    def read(self) -> Json:
+        if not self._file:
+            return {}
+        self._file.seek(0)
+        content = self._file.read()
+        self._has_content = bool(content)
+        return parse_object(content)
 
-    def _replace_content(self, content: bytes) -> None:
-        if self._file and not self._file.closed:
+    @property
+    def is_ours(self) -> bool:
+        return self._file is not None
+
+    def write(self, content: bytes) -> None:
+        if self._file:
             with contextlib.suppress(OSError):  # unbuffered, so that a full disk cannot fail close() as well
                 os.lseek(self._file.fileno(), 0, os.SEEK_SET)
                 os.ftruncate(self._file.fileno(), os.write(self._file.fileno(), content))
+                self._has_content = bool(content)
 
-    def deliver(self, notice: Notice, destination: Destination, fired: float, **options: Any) -> Delivery:
-        """Send it, or leave it to a later process."""
-        notice = self.write(notice, destination, fired)
-        if (result := deliver(notice, destination, **options)).outcome in ("sent", "withdrawn"):
-            self.discard()
-        elif self._file:
-            self._file.close()
-        return result
+    def was_withdrawn(self) -> bool:
+        return bool(self._file and self._has_content and not os.fstat(self._file.fileno()).st_size)
 
-    def discard(self) -> None:
-        self._replace_content(b"")  # another process may have opened it already
+    def close(self) -> None:
         if self._file:
             self._file.close()
-        remove(self._path)
+        self._file = None
+
+    def discard(self) -> None:
+        if self._file:
+            self.write(b"")  # another process may have opened it already
+            self.close()
+            remove(self.path)
 
 
-def marked_late(notice: Notice, fired: float) -> Notice:
-    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(fired))
-    blocks = [Block("note", say(notice.lang, "late_note", when)), *notice.blocks]
-    return notice._replace(headline=say(notice.lang, "late") + notice.headline, blocks=blocks)
+def new_outbox_file(session: str = "") -> OutboxFile:
+    return OutboxFile(OUTBOX / f"{time.time_ns()}-{os.urandom(4).hex()}-{digest(session)}.json", "x+b")
 
 
-def route_for(record: Json, destinations: list[Destination], successors: bool) -> Destination | None:
-    """Its own destination or, for a new card, the one that has replaced that in the same place."""
-    reply_to, replaces = string(record.get("reply_to")), string(record.get("replaces"))
-    routes = [each for each in destinations if fingerprint(each) == record.get("webhook")]
-    if successors and not (reply_to or replaces):
-        routes += [each for each in destinations if each.source == record.get("source")]
-    muted = muted_until() and not mapping(record.get("notice")).get("awaited")
-    if not routes or muted or record.get("format") not in (1, OUTBOX_FORMAT):
-        return None
-    return routes[0]._replace(reply_to=reply_to, replaces=replaces)
+def withdraw_held_cards(session: str, chosen: Callable[[Json], bool]) -> None:
+    """Empty the files of a session's held cards. Whoever holds such a card sees that, and drops it."""
+    for path in OUTBOX.glob(f"*-{digest(session)}.json"):
+        record = read_state(path)
+        if record.get("held") and chosen(record):
+            with contextlib.suppress(OSError):
+                os.truncate(path, 0)
+                path.unlink()
 
 
-def send_from_outbox(record: Json, route: Destination) -> Delivery:
-    try:
-        notice = notice_from(record["notice"])
-        notice = notice if route.follows_up else marked_late(notice, record["fired"])
-        render(notice)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):  # damaged: it still stood for something
-        notice = Notice("zh", "grey", say("zh", "damaged"), say("en", "damaged"), "", [])
-    result = deliver(notice, route, retry_on=("busy",))
-    log(f"late card for {notice.where}: {result.outcome} {result.detail}")
-    return result
+class OutboxEntry:
+    """A message that is owed. With a file, it outlives this process."""
+
+    def __init__(self, notice: Notice, destination: Destination, file: OutboxFile | None = None) -> None:
+        self.notice = notice._replace(key=notice.key or os.urandom(12).hex())
+        self.destination, self.file = destination, file
+        self.fired = time.time()
+        self.project = ""  # a digest of the project whose event it is
+        self.watch: Watch | None = None  # an answer at the desk withdraws it
+        self.due = time.monotonic()
+        self.is_backlog = False  # it has met an outage, or was left by another process
+        self.refusals = self.unanswered = 0
+        self.on_end: Callable[[Delivery], None] = lambda result: None
+
+    def record(self) -> Json:
+        """What the disk holds of it, less the notice."""
+        destination = self.destination
+        return {
+            "format": OUTBOX_FORMAT,
+            "fired": self.fired,
+            "source": destination.source,
+            "webhook": fingerprint(destination),
+            "reply_to": destination.reply_to,
+            "replaces": destination.replaces,
+            "network": digest(destination.network),
+            "project": self.project,
+            "transcript": str(self.watch.transcript) if self.watch else "",
+        }
+
+    def store(self, **more: object) -> None:
+        if self.file:
+            self.file.write(encode({**self.record(), "notice": notice_fields(self.notice), **more}))
+
+    def is_wanted(self) -> bool:
+        if self.file and self.file.was_withdrawn():
+            return False
+        return not (self.watch and self.watch.answered())
+
+    def attempt(self) -> Delivery:
+        notice = self.notice
+        if time.monotonic() > self.due + LATE_SECONDS and not self.destination.follows_up:
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(self.fired))
+            blocks = [note(say(notice.lang, "late_note", when)), *notice.blocks]
+            notice = notice._replace(headline=say(notice.lang, "late") + notice.headline, blocks=blocks)
+        return send(notice, self.destination, Attempt(self.patience()))
+
+    def patience(self) -> float:
+        if self.unanswered and not self.destination.app_id:
+            return PATIENT_SECONDS
+        return REQUEST_SECONDS
+
+    def is_final(self, result: Delivery) -> bool:
+        """A webhook cannot tell a retry from a new message, so one that never answers gets two tries."""
+        is_doubled = self.unanswered >= 2 and not self.destination.app_id
+        return is_doubled or result.outcome in (Outcome.SENT, Outcome.WITHDRAWN)
+
+    def finish(self, result: Delivery) -> None:
+        if self.file:
+            self.file.discard()
+        self.on_end(result)
 
 
-def flush_outbox(destinations: list[Destination], *, successors: bool = True) -> None:
-    """Send what others gave up on, and drop what is too old or too much."""
-    paths = sorted(OUTBOX.glob("*.json"))
-    for path in paths:
-        with contextlib.suppress(OSError), open(path, "r+b") as file:
-            if not lock(file, wait=False):
+class Sender:
+    """The ordered queue of one destination. Its thread lives while there is something to send."""
+
+    def __init__(self, on_sent: Callable[[Destination, Delivery], None], *, outlasts_faults: bool) -> None:
+        self.entries: list[OutboxEntry] = []
+        self.failure: Delivery | None = None  # of the last attempt
+        self.sending = threading.Lock()
+        self.thread: threading.Thread | None = None
+        self._on_sent, self._outlasts_faults = on_sent, outlasts_faults
+        self._changed = threading.Condition()
+        self._current: OutboxEntry | None = None
+        self._resume_at = self._backlog_at = self._failing_since = 0.0
+        self._pause = FIRST_RETRY_SECONDS
+
+    def add(self, entry: OutboxEntry) -> None:
+        with self._changed:
+            self.entries.append(entry)
+            self.wake()
+            if not self.thread:
+                self.thread = threading.Thread(target=self._run, daemon=True)
+                self.thread.start()
+
+    def wake(self) -> None:
+        """Try again now, unless Feishu has asked us to wait."""
+        with self._changed:
+            if not (self.failure and self.failure.outcome is Outcome.BUSY):
+                self._resume_at = 0
+            self._changed.notify()
+
+    def take_back(self, entry: OutboxEntry) -> bool:
+        with self._changed:
+            if entry is self._current or entry not in self.entries:
+                return False
+            self.entries.remove(entry)
+            self._changed.notify()
+            return True
+
+    def _earliest(self, entry: OutboxEntry, mute_left: float) -> float:
+        times = [self._resume_at, entry.due]
+        if entry.is_backlog:
+            times.append(self._backlog_at)
+        if mute_left > 0 and not entry.notice.awaited:
+            times.append(time.monotonic() + min(mute_left, MUTE_CHECK_SECONDS))
+        return max(times)
+
+    def _next(self) -> OutboxEntry | None:
+        """The entry whose turn it is. If there is none yet, this waits once."""
+        with self._changed:
+            mute_left, now = muted_until() - time.time(), time.monotonic()
+            times = {entry: self._earliest(entry, mute_left) for entry in self.entries}
+            ready = [entry for entry, earliest in times.items() if earliest <= now]
+            self._current = min(ready, key=lambda each: (each.refusals, each.is_backlog, each.fired), default=None)
+            if times and not ready:
+                self._changed.wait(min(times.values()) - now)
+            return self._current
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                is_stuck = self.failure and self.failure.outcome is Outcome.BROKEN and self._resume_at
+                if not self.entries or (is_stuck and not self._outlasts_faults):
+                    self.thread = None
+                    return
+            if entry := self._next():
+                with self.sending:
+                    self._send(entry)
+            if not entry or self.failure:
+                self._drop_unwanted()
+
+    def _drop_unwanted(self) -> None:
+        entries = sorted(self.entries, key=lambda entry: entry.fired, reverse=True)
+        for rank, entry in enumerate(entries):
+            if not entry.is_wanted():
+                why = "answered in the meantime"
+            elif rank >= MAX_OUTBOX and entry.file:
+                why = "dropped from a full outbox"
+            elif time.monotonic() - entry.due > (CARD_SECONDS if entry.destination.replaces else DAY):
+                why = "dropped after a day in the outbox"
+            else:
                 continue
-            record = parse_object(file.read())
-            waited = time.time() - (number(record.get("fired")) or modified(path) or time.time())
-            crowded = len(paths) > MAX_OUTBOX and path < paths[-MAX_OUTBOX]
-            if crowded or waited > (CARD_SECONDS if record.get("replaces") else DAY):
-                Parcel(path, file).discard()
-                why = "from a full outbox" if crowded else f"after {duration(waited)} in the outbox"
-                log(f"dropped {why}: {mapping(record.get('notice')).get('where', path.name)}")
-            elif route := route_for(record, destinations, successors):
-                if send_from_outbox(record, route).outcome in ("sent", "withdrawn"):
-                    Parcel(path, file).discard()
-                else:
-                    destinations = [each for each in destinations if fingerprint(each) != fingerprint(route)]
+            if self.take_back(entry):
+                self._finish(entry, Delivery(Outcome.WITHDRAWN, why))
+
+    def _send(self, entry: OutboxEntry) -> None:
+        try:
+            result = Delivery(Outcome.WITHDRAWN, "answered in the meantime")
+            if entry.is_wanted():
+                result = entry.attempt()
+        except Exception as error:  # one bad entry must not end the thread that all the others need
+            result = Delivery(Outcome.REFUSED, describe_error(error))
+        if result.may_have_arrived:
+            entry.unanswered += 1
+        is_final = entry.is_final(result)
+        if is_final:
+            self._finish(entry, result)
+        if not entry.destination.follows_up and self._tells_of_health(result, is_final):
+            note_health(entry.destination, result)
+        with self._changed:
+            self._current = None
+            if is_final:
+                self.entries.remove(entry)
+            if result.outcome is Outcome.SENT:
+                self._speed_up(entry)
+            elif result.outcome is not Outcome.WITHDRAWN:
+                self._back_off(entry, result)
+        if result.outcome is Outcome.SENT:
+            self._on_sent(entry.destination, result)
+
+    def _tells_of_health(self, result: Delivery, is_final: bool) -> bool:
+        if result.outcome is Outcome.DOWN:
+            return is_final or (bool(self.failure) and time.monotonic() > self._failing_since + ALERT_AFTER_SECONDS)
+        return result.outcome in (Outcome.SENT, Outcome.BROKEN, Outcome.REFUSED)
+
+    def _finish(self, entry: OutboxEntry, result: Delivery) -> None:
+        notice, destination = entry.notice, entry.destination
+        if result.message_id and notice.session:
+            write_state(MESSAGES / digest(result.message_id), {"session": notice.session, "owner": destination.owner})
+        if result.outcome is Outcome.SENT:
+            claim_once(LAST_CARD)
+        if result.outcome is not Outcome.SENT or not destination.follows_up:
+            log(f"{notice.session[:8]} {result.outcome.name.lower()}: {notice.title}. {result.detail}")
+        entry.finish(result)
+
+    def _speed_up(self, entry: OutboxEntry) -> None:
+        self.failure, self._pause = None, FIRST_RETRY_SECONDS
+        if entry.is_backlog and len(self.entries) > 10:
+            self._backlog_at = time.monotonic() + BACKLOG_SECONDS
+
+    def _back_off(self, entry: OutboxEntry, result: Delivery) -> None:
+        if not self.failure:
+            self._failing_since = time.monotonic()
+        if not self.failure or self.failure.outcome is not result.outcome:
+            log(f"will retry: {result.detail}")
+        self.failure = result
+        pause = max(result.wait, self._pause)
+        self._pause = min(self._pause * 2, LONGEST_RETRY_SECONDS)
+        if result.outcome is Outcome.REFUSED:  # it must not stand in the way of the others
+            entry.refusals += 1
+        if result.outcome is Outcome.BROKEN or entry.refusals > 3:
+            pause = BROKEN_RETRY_SECONDS
+        has_newer = any(other.due > entry.due and not other.is_backlog for other in self.entries)
+        if result.outcome is Outcome.BROKEN and has_newer:  # each gets one try, as some end on such a fault
+            pause = 0
+            entry.is_backlog = True
+        elif result.outcome is not Outcome.BUSY:
+            for waiting in self.entries:
+                waiting.is_backlog = waiting.file is not None
+        self._resume_at = time.monotonic() + pause if pause else 0
 
 
-# --- 11. Events ------------------------------------------------------------------------------------------------------
+def find_route(record: Json, candidates: list[Settings], *, successors: bool) -> Destination | None:
+    """A record's own destination or, for a new card, the one that has replaced that in the same place."""
+    reply_to, replaces = string(record.get("reply_to")), string(record.get("replaces"))
+    for settings in candidates:
+        # One project's proxy and certificates never carry another's cards.
+        has_same_network = record.get("network") in (None, digest(settings.network))
+        if not has_same_network and record.get("project") != digest(str(settings.project)):
+            continue
+        routes = [each for each in settings.destinations if fingerprint(each) == record.get("webhook")]
+        if successors and not (reply_to or replaces):
+            routes += [each for each in settings.destinations if each.source == record.get("source")]
+        if routes:
+            return routes[0]._replace(reply_to=reply_to, replaces=replaces)
+    return None
 
-CARD_EVENTS = ("Stop", "StopFailure", "PermissionRequest")
-WAITING_NOTIFICATIONS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog", "agent_needs_input")
-CATCH_UP_SECONDS = 0.2  # the transcript has been seen to lag a Stop by 105 ms
-DIALOG_GRACE_SECONDS = 6
+
+def stored_entry(file: OutboxFile, record: Json, route: Destination) -> OutboxEntry:
+    entry = OutboxEntry(notice_from(record.get("notice")), route, file)
+    entry.fired = max(0, number(record.get("fired")))
+    entry.project, entry.is_backlog = string(record.get("project")), True
+    entry.due += min((number(record.get("due")) or entry.fired) - time.time(), 3600)
+    if transcript := string(record.get("transcript")):
+        entry.watch = Watch(Path(transcript), entry.fired)
+    return entry
+
+
+class Outbox:
+    """A Sender for each destination, and the entries that other processes have left on disk."""
+
+    def __init__(self, on_sent: Callable[[Destination, Delivery], None] | None = None) -> None:
+        """A worker has no `on_sent`. It leaves once a destination is broken, for a later event brings new settings."""
+        self._on_sent = on_sent
+        self._senders: dict[Destination, Sender] = {}
+        self._lock, self._adopting = threading.Lock(), threading.Lock()
+
+    def senders(self, app_id: str | None = None) -> list[Sender]:
+        with self._lock:
+            return [sender for key, sender in self._senders.items() if app_id in (None, key.app_id)]
+
+    def entries(self) -> list[OutboxEntry]:
+        return [entry for sender in self.senders() for entry in list(sender.entries)]
+
+    def add(self, entry: OutboxEntry) -> None:
+        key = entry.destination._replace(source="", reply_to="", replaces="")
+        with self._lock:
+            self._senders = {other: sender for other, sender in self._senders.items() if sender.entries}
+            if key not in self._senders:
+                on_sent = self._on_sent or (lambda destination, result: None)
+                self._senders[key] = Sender(on_sent, outlasts_faults=self._on_sent is not None)
+            self._senders[key].add(entry)
+
+    def wake(self, only_after: Outcome | None = None) -> None:
+        for sender in self.senders():
+            if not only_after or ((failure := sender.failure) and failure.outcome is only_after):
+                sender.wake()
+
+    def adopt(self, candidates: list[Settings], pattern: str = "*.json") -> None:
+        """Take up whatever these settings can deliver: files that nobody owns, and entries that are stuck."""
+        with self._adopting:
+            self._reroute(candidates)
+            owned = {entry.file.path for entry in self.entries() if entry.file}
+            paths = sorted(set(OUTBOX.glob(pattern)) - owned)
+            for rank, path in enumerate(paths):
+                self._adopt_file(OutboxFile(path, "r+b"), candidates, is_surplus=rank < len(paths) - MAX_OUTBOX)
+
+    def _reroute(self, candidates: list[Settings]) -> None:
+        for sender in self.senders():
+            for entry in list(sender.entries) if sender.failure else ():
+                route = find_route(entry.record(), candidates, successors=entry.file is not None)
+                if route and route != entry.destination and sender.take_back(entry):
+                    entry.destination = route
+                    self.add(entry)
+
+    def _adopt_file(self, file: OutboxFile, candidates: list[Settings], *, is_surplus: bool) -> None:
+        if not file.is_ours:
+            return
+        record = file.read()
+        waited = time.time() - (number(record.get("fired")) or modified(file.path) or time.time())
+        is_readable = record.get("format") in range(1, OUTBOX_FORMAT + 1)
+        if is_readable and "notice" not in record:  # a request whose card is out, and cannot be changed
+            file.discard()
+        elif is_surplus or waited > (CARD_SECONDS if record.get("replaces") else DAY):
+            file.discard()
+            why = "from a full outbox" if is_surplus else f"after {duration(waited)} in the outbox"
+            log(f"dropped {why}: {mapping(record.get('notice')).get('where', file.path.name)}")
+        elif is_readable and (route := find_route(record, candidates, successors=True)):
+            self.add(stored_entry(file, record, route))
+        else:
+            file.close()
+
+
+def prune_state() -> None:
+    prune(MARKS, DAY, MAX_MARKS)
+    prune(MESSAGES, CARD_SECONDS, MAX_MESSAGES)
+
+
+# --- 15. Request cards ------------------------------------------------------------------------------------------------
+
+DIFF_CONTEXT_LINES = 3
+MAX_COMPARED_LINES = 2000  # matching lines takes quadratic time
+LEAD_IN_LENGTH = 500
+UNFOLDED_LINES = 15  # about what a phone shows above the buttons
 
 
 class Tool(NamedTuple):
@@ -2285,30 +3637,223 @@ TOOLS = {
 OTHER_TOOL = Tool("grey", "")
 
 
+def equal_lines(first: list[str], second: list[str]) -> int:
+    """How many the two begin with."""
+    differing = (index for index, (ours, theirs) in enumerate(zip(first, second)) if ours != theirs)
+    return next(differing, min(len(first), len(second)))
+
+
+def as_diff(old: str, new: str) -> list[str]:
+    """Hunks, with a little context."""
+    import difflib
+
+    before, after = old.split("\n"), new.split("\n")
+    if before == after:
+        return [f" {line}" for line in before]
+    context = DIFF_CONTEXT_LINES
+    if "PRIVATE KEY" in old + new:  # masking needs to see where a key begins
+        context = len(before)
+    same_start = equal_lines(before, after)
+    same_end = equal_lines(before[same_start:][::-1], after[same_start:][::-1])
+    start, spare = max(0, same_start - context), max(0, same_end - context)
+    before, after = before[start : len(before) - spare], after[start : len(after) - spare]
+    if len(before) + len(after) > MAX_COMPARED_LINES:
+        lines = [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]
+    else:
+        lines = list(difflib.unified_diff(before, after, n=context, lineterm=""))[3:]
+    # The line numbers would count from the start of the snippet, not of the file.
+    lines = ["@@" if line.startswith("@@") else line for line in lines]
+    if start:
+        lines.insert(0, "@@")
+    if spare:
+        lines.append("@@")
+    return lines
+
+
+def content_blocks_of(versions: list[str], lang: str) -> list[Block]:
+    """A file's new content, or the old and the new text of an edit. Long content is folded."""
+    notes = []
+    breaks = sum(text.count("\n") for text in versions)
+    if breaks and breaks == sum(text.count("\r\n") for text in versions):
+        versions = [text.replace("\r\n", "\n") for text in versions]
+        notes.append(say(lang, "crlf"))
+    if len(versions) == 2:
+        lines, language = as_diff(*versions), "diff"
+        signs = [line[:1] for line in lines]
+        summary = say(lang, "lines_changed", signs.count("+"), signs.count("-"))
+    else:
+        lines, language = versions[0].removesuffix("\n").split("\n"), ""
+        summary = say(lang, "lines_written", len(lines))
+    content = Block(BlockKind.CODE, "\n".join(lines), language=language)
+    if len(lines) > UNFOLDED_LINES or len(content.text) > 80 * UNFOLDED_LINES:
+        content = content._replace(label=say(lang, "content", len(lines)), folded=True)
+    return [plain(" · ".join([summary, *notes])), content]
+
+
+def as_argument(name: str, value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    if isinstance(value, str) and credential_kind(name[:100])[0]:
+        text = json.dumps(value, ensure_ascii=False)  # so that masking knows where it ends
+    return f"{name}: " + text.replace("\n", "\n  ")
+
+
+def questions_of(fields: Json) -> list[Json]:
+    if fields.get("tool_name") != "AskUserQuestion":
+        return []
+    return mappings(mapping(fields.get("tool_input")).get("questions"))
+
+
+def question_block(question: Json, lang: str) -> Block:
+    lines = [string(question.get("question"))]
+    if question.get("multiSelect"):
+        lines[0] += say(lang, "multiple")
+    if header := string(question.get("header")):
+        lines[0] += f" [{header}]"
+    for option in mappings(question.get("options")):
+        lines.append("• " + ": ".join(filter(None, [string(option.get("label")), string(option.get("description"))])))
+        if preview := string(option.get("preview")):
+            lines.append(preview)
+    return plain("\n".join(lines))
+
+
+def request_blocks(fields: Json, lang: str) -> list[Block]:
+    """Everything that a permission request would do, neither masked nor cut. No argument is left out."""
+    name, arguments = string(fields.get("tool_name")), dict(mapping(fields.get("tool_input")))
+    tool = TOOLS.get(name, OTHER_TOOL)
+    blocks = [question_block(question, lang) for question in questions_of(fields)]
+    if blocks:
+        del arguments["questions"]
+    elif tool.subject and string(arguments.get(tool.subject)):
+        kind = BlockKind.PLAN if name == "ExitPlanMode" else BlockKind.CODE
+        blocks.append(Block(kind, arguments.pop(tool.subject), language=tool.language))
+    if name == "Edit" and arguments.get("replace_all") is True:
+        del arguments["replace_all"]
+        blocks.append(plain(say(lang, "replace_all")))
+    if tool.content and all(isinstance(arguments.get(key), str) for key in tool.content):
+        values = [arguments.pop(key) for key in tool.content]
+        if tool.content == ("description",):
+            blocks.append(plain(values[0]))
+        else:
+            blocks += content_blocks_of(values, lang)
+    # A known tool's switches that are off say nothing.
+    rest = [as_argument(key, value) for key, value in arguments.items() if value is not False or not tool.subject]
+    if rest or not blocks:
+        blocks.append(Block(BlockKind.CODE, "\n".join(rest) or "{}", say(lang, "arguments")))
+    return [block._replace(text=block.text or '""') for block in blocks]
+
+
+def request_headline(fields: Json) -> str:
+    return {"AskUserQuestion": "question", "ExitPlanMode": "plan"}.get(string(fields.get("tool_name")), "permission")
+
+
+class MaskedRequest:
+    """A request's blocks with their secrets. A secret is doubtful if hiding it could hide what the request does."""
+
+    def __init__(self, fields: Json, blocks: list[Block]) -> None:
+        self._blocks = blocks
+        self._is_prose = request_headline(fields) != "permission"
+        self._is_command = "command" in mapping(fields.get("tool_input"))
+        self._secrets = [find_secrets(block.text) for block in blocks]
+        self._names_in_use: set[str] = set()
+        every_secret = [secret for secrets in self._secrets for secret in secrets]
+        if any(secret.is_inert and secret.name for secret in every_secret):
+            unchanged_too = string(mapping(fields.get("tool_input")).get("new_string"))
+            self._names_in_use = names_in_use("\n".join([*(block.text for block in blocks), unchanged_too]))
+        self.has_secrets = bool(every_secret)
+        self.is_doubtful = not all(map(self._is_inert, every_secret))
+
+    def _is_inert(self, secret: Secret) -> bool:
+        if secret.stands_apart and self._is_command:
+            return False
+        return secret.is_inert and secret.name.lstrip("-").lower() not in self._names_in_use
+
+    def blocks(self, *, reveal: bool = False) -> list[Block]:
+        """`reveal` leaves the doubtful secrets in sight."""
+        shown = []
+        for block, secrets in zip(self._blocks, self._secrets):
+            text = hide(block.text, [secret for secret in secrets if not reveal or self._is_inert(secret)])
+            if self._is_prose:
+                text = text.replace("\r\n", "\n")
+            shown.append(block._replace(text=visible(text, prose=self._is_prose)))
+        return shown
+
+
+def folded_plan(block: Block, lang: str) -> list[Block]:
+    """A long plan's opening, and the rest in a panel. It is divided at a blank line outside any code."""
+    lines = block.text.split("\n")
+    if block.kind is not BlockKind.PLAN or len(lines) <= 2 * UNFOLDED_LINES:
+        return [block]
+    for end in range(UNFOLDED_LINES, 0, -1):
+        opening = "\n".join(lines[:end])
+        if not lines[end].strip() and split_fences(opening + "\nprose")[-1][0] is None:
+            break
+    else:
+        return [block._replace(label=say(lang, "content", len(lines)), folded=True)]
+    rest = block._replace(text="\n".join(lines[end:]), label=say(lang, "content", len(lines) - end), folded=True)
+    return [block._replace(text=opening), rest]
+
+
+def subagent_line(event: HookEvent) -> str:
+    if not event.field("agent_id"):
+        return ""
+    name = event.field("agent_type") or event.field("agent_id")
+    meta = read_state(event.own_transcript.parent / f"{event.own_transcript.stem}.meta.json")
+    if description := string(meta.get("description")):
+        name += f" ({description})"
+    return say(event.settings.lang, "subagent", short_line(name, 200))
+
+
+def lead_in(event: HookEvent) -> list[Block]:
+    """The end of what Claude said just before it asked, if anything."""
+    said = mask(words_before_call(event.own_transcript))
+    if not said:
+        return []
+    if len(said) > LEAD_IN_LENGTH:
+        said = "…" + said[-LEAD_IN_LENGTH:]
+    return [plain(say(event.settings.lang, "said", visible(said, prose=True)))]
+
+
+def request_context(event: HookEvent) -> list[Block]:
+    """What stands above a request: Claude's words just before it, the tool, and the subagent that asks."""
+    blocks = lead_in(event)
+    names = [subagent_line(event)]
+    if request_headline(event.fields) == "permission":
+        names.insert(0, short_line(event.field("tool_name"), 300))
+    if any(names):
+        blocks.append(plain(" · ".join(filter(None, names))))
+    return blocks
+
+
+# --- 16. Plans --------------------------------------------------------------------------------------------------------
+
+WAITING_DIALOGS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog")
+WAITING_NOTIFICATIONS = (*WAITING_DIALOGS, "agent_needs_input")
+LEAVING_REASONS = ("prompt_input_exit", "clear", "resume", "logout")  # not "other", which a dropped connection gives
+MAX_ANSWER_LENGTH = 1_000_000
+CATCH_UP_SECONDS = 0.2  # the transcript has been seen to lag an event by 110 ms
+DIALOG_GRACE_SECONDS = 6
+DIALOG_NOTIFICATION_SECONDS = 15  # Claude Code's own word of a dialog comes 6 seconds after the request
+TEAMMATE_SECONDS = 2  # the session is idle for a moment between a teammate's end and the turn that it wakes
+STILL_WORKING_SECONDS = 3600  # the longest that "finished" waits for the session to stop
+
+
+class Topic(Enum):
+    QUESTION = auto()  # the session waits for a reply
+    DIALOG = auto()
+    FAILURE = auto()
+    REPORT = auto()
+
+
 class Plan(NamedTuple):
     """What an event calls for."""
 
     reason: str
     notice: Notice | None = None
-    identity: str = ""  # the same for the same event fired twice
-    same_within: float = 2  # seconds after which an equal identity is a new event
-    compress: bool = False
-
-
-def parse_event(raw_event: bytes, fired: float) -> Hook:
-    if len(raw_event) > MAX_EVENT_BYTES:
-        raise Problem(f"the event is larger than {MAX_EVENT_BYTES:,} bytes")
-    try:
-        event = json.loads(raw_event.decode("utf-8-sig", "replace"))
-    except (ValueError, RecursionError) as error:
-        raise Problem(f"the event on stdin is not valid JSON: {error}") from None
-    if not isinstance(event, dict):
-        raise Problem("the event on stdin is not a JSON object")
-    for name in ("transcript_path", "cwd", "agent_id"):  # these become file names
-        if not string(event.get(name)).isprintable():
-            event[name] = encode_text(event[name]).decode().replace("\0", "?")
-    project = os.environ.get("CLAUDE_PROJECT_DIR") or string(event.get("cwd")) or os.getcwd()
-    return Hook(event, Settings(Path(project)), fired)
+    topic: Topic = Topic.REPORT
+    identity: str = ""  # the same for what should get only one card
+    same_within: float = 2  # seconds after which an equal identity is something new
+    wants_summary: bool = False
+    transcript_lags: bool = False
 
 
 def host_name() -> str:
@@ -2317,407 +3862,435 @@ def host_name() -> str:
     return socket.gethostname().split(".")[0]
 
 
-def can_have_buttons() -> bool:
-    return sys.platform != "win32" and SERVER_SCRIPT.is_file()
-
-
-def can_chat(settings: Settings) -> bool:
-    return bool(settings.app) and can_have_buttons()
-
-
 def resume_command(session: str, folder: str) -> str:
     import shlex
 
-    return visible(mask(f"cd {shlex.quote(folder)} && claude --resume {session}", command=True))
+    return visible(mask(f"cd {shlex.quote(folder)} && claude --resume {session}"))
 
 
-def session_label(hook: Hook) -> str:
-    """Host, project and title: what tells sessions apart."""
-    title = session_title(hook.transcript) or hook.session[:8]
-    names = [clip(mask(name), 60) for name in (host_name(), hook.settings.project.name, title) if name]
-    return visible(" · ".join(names))
+def session_name(transcript: Path, session: str) -> str:
+    return short_line(session_title(transcript) or session[:8], 60)
 
 
-def new_notice(hook: Hook, headline: str, colour: str, asked: str, blocks: list[Block], took: str = "") -> Notice:
-    lang, session = hook.settings["NOTIFY_LANG"], hook.session
-    hint = say(lang, "reply_hint") if session and hook.kind.startswith("Stop") and can_chat(hook.settings) else ""
-    resume = session and f"claude --resume {session}"
-    if hook.from_chat:
-        resume = say(lang, "pick_up", resume_command(session, str(hook.folder)))
-    footer = " · ".join(filter(None, [took, hint, resume]))
-    as_text = hook.settings["FEISHU_MESSAGE_FORMAT"] == "text" and hook.kind != "PermissionRequest"
-    where, asked = session_label(hook), clip(asked, 100)
+def new_notice(event: HookEvent, headline: str, colour: str, asked: str, blocks: list[Block]) -> Notice:
+    settings, session = event.settings, event.session
+    names = [host_name(), short_line(settings.project.name, 60), session_name(event.transcript, session)]
+    footer = ""
+    if event.from_chat and event.session_kind is SessionKind.HEADLESS:
+        footer = say(settings.lang, "pick_up", resume_command(session, str(event.folder)))
+    elif session:
+        footer = mask(f"claude --resume {session}")
     return Notice(
-        lang,
-        colour,
-        say(lang, headline),
-        where,
-        asked,
-        blocks,
-        footer,
-        as_text=as_text,
+        lang=settings.lang,
+        colour=colour,
+        headline=say(settings.lang, headline),
+        where=" · ".join(filter(None, names)),
+        asked=clip(asked, 100),
+        blocks=blocks,
+        footer=footer,
+        as_text=settings["FEISHU_MESSAGE_FORMAT"] == "text" and event.name != "PermissionRequest",
         session=session,
-        awaited=hook.from_chat,
+        awaited=event.from_chat,
     )
 
 
-def finished_turn(hook: Hook, *, wait: bool) -> Turn:
-    patience = Deadline(hook.fired + CATCH_UP_SECONDS)
-    while True:
-        turn = read_turn(hook.transcript, hook.field("prompt_id"), hook.field("last_assistant_message"), hook.fired)
-        # The event holds only the last text block; the blocks and thinking before it are worth a moment.
-        if turn.caught_up or not wait or not patience.left():
-            return turn
-        time.sleep(0.02)
+def turn_notice(event: HookEvent, turn: Turn, headline: str, colour: str, asked: str, blocks: list[Block]) -> Notice:
+    notice, lang = new_notice(event, headline, colour, asked, blocks), event.settings.lang
+    footer = []
+    if turn.began:
+        footer.append(say(lang, "took", duration(max(0, turn.ended - turn.began))))
+    if event.takes_replies and event.session:
+        footer.append(say(lang, "reply_hint"))
+    return notice._replace(footer=" · ".join(filter(None, [*footer, notice.footer])))
 
 
-def took(hook: Hook, turn: Turn) -> str:
-    return say(hook.settings["NOTIFY_LANG"], "took", duration(max(0, turn.ended - turn.began))) if turn.began else ""
-
-
-def turn_plan(hook: Hook, turn: Turn, reason: str, notice: Notice, compress: bool = False) -> Plan:
+def turn_identity(event: HookEvent, turn: Turn, question: str) -> tuple[str, float]:
+    """A question gets one card until someone gives a prompt, however often a loop or a hook makes Claude repeat it."""
+    if question and turn.origin in (Origin.PERSON, Origin.CHAT):
+        return digest(event.session, turn.began, question), DAY
+    if question and turn.origin:
+        prompt = last_prompt(event.transcript, event.fired - DAY, event.fired)
+        return digest(event.session, prompt and prompt.origin and prompt.time, question), DAY
     names = ("hook_event_name", "session_id", "prompt_id", "last_assistant_message", "stop_hook_active")
-    identity = digest([hook.event.get(name) for name in names], turn.identity)
-    return Plan(reason, notice, identity, DAY if hook.field("prompt_id") or turn.identity else 2, compress)
+    identity = digest([event.fields.get(name) for name in names], turn.identity)
+    if event.field("prompt_id") or turn.identity:
+        return identity, DAY
+    return identity, 2
 
 
-def running_tasks(hook: Hook) -> list[Json]:
-    tasks = mappings(hook.event.get("background_tasks"))
+def running_tasks(event: HookEvent, *kinds: str) -> list[Json]:
+    """Those of the given kinds, or of any."""
+    tasks = [task for task in mappings(event.fields.get("background_tasks")) if not kinds or task.get("type") in kinds]
     return [task for task in tasks if task.get("status") not in ("completed", "failed", "killed", "stopped")]
 
 
-def why_turn_is_due(hook: Hook, turn: Turn, asks: bool) -> tuple[bool, str]:
-    threshold = hook.settings["STOP_NOTIFY_AFTER"]
-    if asks:
-        return True, "the final message needs input"
-    if hook.from_chat:
+def why_report_is_due(event: HookEvent, turn: Turn) -> tuple[bool, str]:
+    """For a turn that asks nothing."""
+    threshold = event.settings["STOP_NOTIFY_AFTER"]
+    if event.from_chat:
         return True, "the turn was begun from Feishu"
-    if any(task.get("type") in ("subagent", "workflow") for task in running_tasks(hook)):
+    if running_tasks(event, "subagent", "workflow"):
         return False, "subagents are still running, so another Stop follows"
-    if hook.settings.llm.mode == "compress_all":
+    if event.settings.llm.mode == "compress_all":
         return True, "llm_mode is compress_all"
     if threshold == 0:
         return True, "STOP_NOTIFY_AFTER is 0"
-    if threshold == float("inf"):
-        return False, "the final message asks nothing, and STOP_NOTIFY_AFTER is off"
-    prompted = last_prompt_time(hook.transcript, turn.ended - threshold, hook.fired) if turn.began else None
-    if prompted is None:
+    prompt = None
+    if turn.began and turn.origin is Origin.SCHEDULE:
+        prompt = Prompt(turn.began, turn.origin)
+    elif turn.began:
+        prompt = last_prompt(event.transcript, turn.ended - min(threshold, DAY), event.fired)
+    if not prompt:
         return False, "the final message asks nothing, and the transcript does not show a long turn"
-    elapsed = max(0, turn.ended - prompted)
+    if prompt.origin is Origin.CHAT:
+        return True, "it goes on from a turn that was begun from Feishu"
+    elapsed = max(0, turn.ended - prompt.time)
     if elapsed >= threshold:
         return True, "the turn ran STOP_NOTIFY_AFTER or longer"
     return False, f"the final message asks nothing, and {duration(elapsed)} is less than STOP_NOTIFY_AFTER"
 
 
-def plan_stop(hook: Hook, turn: Turn) -> Plan:
-    settings, lang = hook.settings, hook.settings["NOTIFY_LANG"]
-    final = mask(turn.final)
-    request = find_request(final)
-    due, reason = why_turn_is_due(hook, turn, bool(request))
-    reason += "" if turn.caught_up and turn.began else encoding_problem(hook.transcript)
-    if not due:
+def call_summary(call: Json) -> str:
+    name = string(call.get("name"))
+    subject = mapping(call.get("input")).get(TOOLS.get(name, OTHER_TOOL).subject)
+    return short_line(f"{name} {string(subject)}", 150)
+
+
+def listing(items: list[str], most: int) -> str:
+    if len(items) > most:
+        items = [*items[:most], f"… +{len(items) - most}"]
+    return "; ".join(items)
+
+
+def turn_notes(event: HookEvent, turn: Turn) -> list[Block]:
+    """What the turn changed, what it was refused, and what goes on without it."""
+    lang, lines = event.settings.lang, []
+    if turn.edited:
+        paths = [path.removeprefix(f"{event.settings.project}{os.sep}") for path in turn.edited]
+        lines.append(say(lang, "edited", listing([short_line(path, 80) for path in paths], 15)))
+    if turn.refused:
+        lines.append(say(lang, "refused", listing([call_summary(call) for call in turn.refused], 5)))
+    teammates = running_tasks(event, "teammate")
+    tasks = [task for task in running_tasks(event) if task not in teammates]
+    if names := [string(task.get("description")) or string(task.get("type")) for task in tasks]:
+        lines.append(say(lang, "background", short_line("; ".join(names), 300)))
+    if teammates:
+        lines.append(say(lang, "teammate_wakes"))
+    if schedules := [string(cron.get("prompt")) for cron in mappings(event.fields.get("session_crons"))]:
+        lines.append(say(lang, "schedule_wakes", short_line("; ".join(schedules), 200)))
+    return [note(line) for line in lines]
+
+
+def plan_stop(event: HookEvent, turn: Turn) -> Plan:
+    settings, lang = event.settings, event.settings.lang
+    final = mask(turn.final[-MAX_ANSWER_LENGTH:])
+    question = find_request(final)
+    is_due, reason = True, "the final message needs input"
+    if not question:
+        is_due, reason = why_report_is_due(event, turn)
+    if not is_due:
         return Plan(reason)
     blocks = []
     if turn.thinking and (limit := settings["STOP_THINKING_MAX_LENGTH"]):
         thinking = mask(turn.thinking[: min(limit, MAX_BODY_BYTES) + MAX_BODY_BYTES])  # the cut must split no secret
-        blocks.append(Block("thinking", thinking, say(lang, "thinking"), folded=True, limit=limit))
-    answer = mask(turn.text) or say(lang, "no_text")
-    blocks.append(Block("markdown", answer, say(lang, "answer"), limit=settings["STOP_MESSAGE_MAX_LENGTH"]))
-    if tasks := [string(task.get("description")) or string(task.get("type")) for task in running_tasks(hook)]:
-        blocks.append(Block("note", say(lang, "background", clip(mask("; ".join(tasks)), 300))))
-    asked = re.sub(r"\*\*(?!\*)(.+?)\*\*|`|^#+ ", r"\1", request[-400:] or final.partition("\n")[0][:400])
-    headline, colour = ("asks", "orange") if request else ("done", "green")
-    notice = new_notice(hook, headline, colour, asked, blocks, took(hook, turn))
-    compress = settings.llm.mode == "compress_all" or (settings.llm.mode == "smart" and bool(request))
-    return turn_plan(hook, turn, reason, notice, compress and bool(turn.text))
+        blocks.append(Block(BlockKind.THINKING, thinking, say(lang, "thinking"), folded=True, limit=limit))
+    answer = final
+    if turn.text != turn.final:
+        answer = mask(turn.text[-MAX_ANSWER_LENGTH:])
+    limit = settings["STOP_MESSAGE_MAX_LENGTH"]
+    blocks.append(Block(BlockKind.MARKDOWN, answer or say(lang, "no_text"), say(lang, "answer"), limit=limit))
+    blocks += turn_notes(event, turn)
+    asked = re.sub(r"\*\*(?!\*)(.+?)\*\*|`|^#+ ", r"\1", question[-400:] or final.partition("\n")[0][:400])
+    topic, headline, colour = Topic.REPORT, "done", "green"
+    if question:
+        topic, headline, colour = Topic.QUESTION, "asks", "orange"
+    notice = turn_notice(event, turn, headline, colour, asked, blocks)
+    wants_summary = settings.llm.mode == "compress_all" or (settings.llm.mode == "smart" and bool(question))
+    return Plan(reason, notice, topic, *turn_identity(event, turn, question), wants_summary and bool(turn.text))
 
 
-def plan_failure(hook: Hook, turn: Turn) -> Plan:
-    error = mask("\n".join(filter(None, map(hook.field, ("error", "last_assistant_message", "error_details")))))
-    label, limit = say(hook.settings["NOTIFY_LANG"], "error"), hook.settings["STOP_MESSAGE_MAX_LENGTH"]
-    blocks = [Block("plain", error or "unknown", label, limit=limit)]
-    return turn_plan(hook, turn, "the turn failed", new_notice(hook, "failed", "red", error, blocks, took(hook, turn)))
+def plan_failure(event: HookEvent, turn: Turn) -> Plan:
+    parts = filter(None, map(event.field, ("error", "last_assistant_message", "error_details")))
+    error = mask("\n".join(parts)[: 3 * MAX_BODY_BYTES])
+    label, limit = say(event.settings.lang, "error"), event.settings["STOP_MESSAGE_MAX_LENGTH"]
+    blocks = [Block(BlockKind.PLAIN, error or "unknown", label, limit=limit), *turn_notes(event, turn)]
+    notice = turn_notice(event, turn, "failed", "red", error, blocks)
+    return Plan("the turn failed", notice, Topic.FAILURE, *turn_identity(event, turn, ""))
 
 
-def plan_notification(hook: Hook) -> Plan:
-    kind, message = hook.field("notification_type"), mask(hook.field("message"))
+def plan_turn(event: HookEvent) -> Plan:
+    turn = read_turn(event.transcript, event.field("prompt_id"), event.field("last_assistant_message"), event.fired)
+    if turn.origin in (Origin.CHAT, Origin.SCHEDULE):
+        event = event._replace(from_chat=turn.origin is Origin.CHAT)
+    if event.name == "StopFailure":
+        return plan_failure(event, turn)
+    return plan_stop(event, turn)._replace(transcript_lags=not turn.caught_up)
+
+
+def dialog_mark(session: str) -> str:
+    """Claimed while a permission request's card makes Claude Code's own word of its dialog needless."""
+    return f"dialog-{digest(session)}"
+
+
+def plan_notification(event: HookEvent) -> Plan:
+    kind, message = event.field("notification_type"), mask(event.field("message")[: 3 * MAX_BODY_BYTES])
     if kind not in WAITING_NOTIFICATIONS:
         return Plan(f"{kind or 'this notification'} does not wait for the user")
-    if kind == "permission_prompt" and open_requests(hook):
+    if kind == "permission_prompt" and age(MARKS / dialog_mark(event.session)) < DIALOG_NOTIFICATION_SECONDS:
         return Plan("the permission request has its own card")
-    blocks = [Block("plain", message or kind), Block("note", say(hook.settings["NOTIFY_LANG"], "use_terminal"))]
-    return Plan(f"{kind} waits for the user", new_notice(hook, "waits", "orange", message, blocks), digest(hook.event))
+    blocks = [plain(message or kind), note(say(event.settings.lang, "use_terminal"))]
+    notice = new_notice(event, "waits", "orange", message, blocks)
+    return Plan(f"{kind} waits for the user", notice, Topic.DIALOG, digest(event.fields))
 
 
-def as_diff(old: str, new: str) -> str:
-    before, after = old.split("\n"), new.split("\n")
-    if old == new or len(before) + len(after) > 1000:  # matching lines takes quadratic time
-        return "\n".join([*(f"-{line}" for line in before), *(f"+{line}" for line in after)])
-    import difflib
-
-    return "\n".join(list(difflib.unified_diff(before, after, n=1000, lineterm=""))[3:])
-
-
-def as_argument(name: str, value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
-    if isinstance(value, str) and name.lower().endswith((*SECRET_WORDS, "password")):
-        text = f'"{text}"'  # so that masking knows where it ends
-    return f"{name}: " + text.replace("\n", "\n  ")
+def request_heading(event: HookEvent, subject: Block) -> Notice:
+    """A request's notice, with only the blocks that stand above the request itself."""
+    name, headline = event.field("tool_name"), request_headline(event.fields)
+    asked = subject.text.lstrip("# ")
+    if headline == "permission":
+        asked = f"{short_line(name, 100)}: {subject.text}"
+    notice = new_notice(event, headline, TOOLS.get(name, OTHER_TOOL).colour, asked, request_context(event))
+    return notice._replace(cut_note=say(notice.lang, "cut_terminal"))
 
 
-def questions_of(event: Json) -> list[Json]:
-    is_question = event.get("tool_name") == "AskUserQuestion"
-    return mappings(mapping(event.get("tool_input")).get("questions")) if is_question else []
+def permission_notice(event: HookEvent, closing: list[Block]) -> Notice:
+    """One card for a request, cut if need be. Nothing is approved on it."""
+    lang = event.settings.lang
+    whole = [*request_blocks(event.fields, lang), *closing]
+    # More than can fit is masked, so that the cut splits no secret.
+    request = MaskedRequest(event.fields, [block._replace(text=block.text[: 3 * MAX_BODY_BYTES]) for block in whole])
+    blocks = []
+    for original, block in zip(whole, request.blocks()):
+        if len(original.text) > 3 * MAX_BODY_BYTES:
+            block = block._replace(limit=min(block.limit, len(block.text) - 1))
+        blocks += folded_plan(block, lang)
+    if request.has_secrets:
+        blocks.append(note(say(lang, "masked")))
+    heading = request_heading(event, blocks[0])
+    return heading._replace(blocks=[*heading.blocks, *blocks])
 
 
-def request_blocks(event: Json, lang: str) -> list[Block]:
-    """Everything that a permission request would do, neither masked nor cut. No argument is left out."""
-    name, arguments = string(event.get("tool_name")), dict(mapping(event.get("tool_input")))
-    tool, blocks = TOOLS.get(name, OTHER_TOOL), []
-    if questions := questions_of(event):
-        del arguments["questions"]
-        for question in questions:
-            lines = [string(question.get("question")) + say(lang, "multiple") * bool(question.get("multiSelect"))]
-            for option in mappings(question.get("options")):
-                lines.append("• " + ": ".join(filter(None, [string(option.get(k)) for k in ("label", "description")])))
-                lines += filter(None, [string(option.get("preview"))])
-            blocks.append(Block("plain", "\n".join(lines)))
-    elif tool.subject and string(arguments.get(tool.subject)):
-        kind = "markdown" if name == "ExitPlanMode" else "code"
-        blocks.append(Block(kind, arguments.pop(tool.subject), language=tool.language))
-    if tool.content and all(isinstance(arguments.get(key), str) for key in tool.content):
-        first, *second = (arguments.pop(key) for key in tool.content)
-        kind = "plain" if tool.content == ("description",) else "code"
-        blocks.append(Block("code", as_diff(first, *second), language="diff") if second else Block(kind, first))
-    rest = [as_argument(key, value) for key, value in arguments.items() if value is not False or not tool.subject]
-    if rest or not blocks:
-        blocks.append(Block("code", "\n".join(rest) or "{}", say(lang, "arguments")))
-    return [block._replace(text=block.text or '""') for block in blocks]
+def plan_request(event: HookEvent) -> Plan:
+    """For a request that no hook waits on."""
+    lang = event.settings.lang
+    if event.session_kind is not SessionKind.HEADLESS:
+        notice = permission_notice(event, [note(say(lang, "use_terminal"))])
+        return Plan("permission is needed", notice, Topic.DIALOG, digest(event.fields))
+    why = "headless_over" if event.settings["PERMISSION_HEADLESS_WAIT"] or event.from_chat else "headless"
+    notice = permission_notice(event, [note(say(lang, why))])
+    return Plan("claude -p asked for permission", notice, Topic.DIALOG, digest(event.client), DAY)
 
 
-def request_headline(event: Json) -> str:
-    return {"AskUserQuestion": "question", "ExitPlanMode": "plan"}.get(string(event.get("tool_name")), "permission")
-
-
-def subagent_line(hook: Hook) -> str:
-    if not (agent := hook.field("agent_id")):
-        return ""
-    name = hook.field("agent_type") or agent
-    meta = read_state(subagent_folder(hook.transcript) / f"agent-{agent}.meta.json")
-    name += f" ({meta['description']})" if meta.get("description") else ""
-    return say(hook.settings["NOTIFY_LANG"], "subagent", clip(mask(name), 200))
-
-
-def may_hold_commands(event: Json) -> bool:
-    """False only for a file that is no shell script: there a password can be masked whole, whatever it holds."""
-    arguments = mapping(event.get("tool_input"))
-    is_script = (
-        string(arguments.get("file_path")).endswith(("sh", "rc")) or string(arguments.get("content"))[:2] == "#!"
-    )
-    return is_script or event.get("tool_name") not in ("Edit", "Write")
-
-
-def permission_notice(hook: Hook, closing: list[Block] | None = None) -> Notice:
-    """The card for a permission request. Unless the server gives a `closing` of its own, it points to the terminal."""
-    lang, name = hook.settings["NOTIFY_LANG"], hook.field("tool_name")
-    if closing is None:
-        headless = "headless_over" if hook.settings["PERMISSION_HEADLESS_WAIT"] else "headless"
-        closing = [Block("note", say(lang, headless if is_headless() else "use_terminal"))]
-    blocks, masked = [], False
-    for block in request_blocks(hook.event, lang) + closing:
-        # More than can fit is masked, so that the cut splits no secret. A plan keeps its ending, like an answer.
-        text = block.text if block.kind == "markdown" else block.text[: 3 * MAX_BODY_BYTES]
-        cautious = block.kind != "markdown" and may_hold_commands(hook.event)
-        shown = mask(text, command=cautious)
-        hides_code = block.kind == "code" and not cautious and shown != text and shown != mask(text, command=True)
-        limit = MAX_BODY_BYTES if text == block.text else min(MAX_BODY_BYTES, len(shown) - 1)
-        blocks.append(block._replace(text=visible(shown), limit=limit, hides_code=hides_code))
-        masked = masked or shown != text
-    headline = request_headline(hook.event)
-    tool_name = visible(clip(name, 100)) if headline == "permission" else ""
-    asked = f"{tool_name}: {blocks[0].text}" if tool_name else blocks[0].text.lstrip("# ")
-    if intro := " · ".join(filter(None, [tool_name, visible(subagent_line(hook))])):
-        blocks.insert(0, Block("plain", intro))
-    if masked:
-        blocks.append(Block("note", say(lang, "masked")))
-    notice = new_notice(hook, headline, TOOLS.get(name, OTHER_TOOL).colour, asked, blocks)
-    return notice._replace(cut_note=say(lang, "cut_terminal"))
-
-
-def plan_event(hook: Hook, *, wait: bool = False) -> Plan:
-    if hook.muted:
+def plan_event(event: HookEvent) -> Plan:
+    if event.name in ("Stop", "StopFailure"):
+        plan = plan_turn(event)
+    elif event.name == "Notification":
+        plan = plan_notification(event)
+    elif event.name == "PermissionRequest":
+        plan = plan_request(event)
+    else:
+        return Plan(f"no card is sent for {event.name or 'an event without a name'}")
+    # What still waits for the user gets its card when the mute ends.
+    still_waits = plan.topic is not Topic.REPORT and event.session_kind is not SessionKind.HEADLESS
+    if plan.notice and muted_until() and not (plan.notice.awaited or still_waits):
         return Plan("muted")
-    if hook.kind == "Stop":
-        return plan_stop(hook, finished_turn(hook, wait=wait))
-    if hook.kind == "StopFailure":
-        return plan_failure(hook, finished_turn(hook, wait=False))
-    if hook.kind == "Notification":
-        return plan_notification(hook)
-    if hook.kind == "PermissionRequest" and is_headless():
-        run = digest(hook.field("session_id"), claude_pid())
-        return Plan("claude -p asked for permission", permission_notice(hook), run, DAY)
-    if hook.kind == "PermissionRequest":
-        return Plan("permission is needed", permission_notice(hook), digest(hook.event))
-    return Plan(f"no card is sent for {hook.kind or 'an event without a name'}")
+    return plan
 
 
-def compressed(notice: Notice, hook: Hook) -> Notice:
-    """The notice with a short answer on show and the full one folded, or as it is if the LLM fails."""
-    index, answer = next((n, block) for n, block in enumerate(notice.blocks) if block.kind == "markdown")
+def answer_index(notice: Notice) -> int:
+    """Where Claude's own answer stands among the blocks, or -1."""
+    return max((index for index, block in enumerate(notice.blocks) if block.kind is BlockKind.MARKDOWN), default=-1)
+
+
+def with_summary(notice: Notice, event: HookEvent) -> Notice:
+    """The notice with a summary on show and the full answer folded, or as it is if the LLM fails."""
+    index = answer_index(notice)
+    answer = notice.blocks[index]
     try:
-        short = mask(compress(hook.settings.llm, answer.text))
+        summary = mask(summarise(event.settings.llm, answer.text))
     except Problem as problem:
-        log(f"not compressed: {problem}", hook)
+        log(f"no summary: {problem}", event)
         return notice
-    full = answer._replace(label=say(notice.lang, "full_answer"), folded=True)
-    blocks = [*notice.blocks[:index], answer._replace(text=short), full, *notice.blocks[index + 1 :]]
+    blocks = list(notice.blocks)
+    blocks[index : index + 1] = [
+        answer._replace(text=summary, label=say(notice.lang, "summary")),
+        answer._replace(label=say(notice.lang, "full_answer"), folded=True),
+    ]
     return notice._replace(blocks=blocks)
 
 
-def watch_for(hook: Hook) -> Watch:
-    if hook.kind == "PermissionRequest":
-        return RequestWatch(hook)
-    return DialogWatch(hook) if hook.field("notification_type") in WAITING_NOTIFICATIONS[:3] else Watch(hook)
+def watch_for(event: HookEvent) -> Watch:
+    if event.name == "PermissionRequest":
+        return RequestWatch(event)
+    if event.field("notification_type") in WAITING_DIALOGS:
+        return DialogWatch(event)
+    return Watch(event.transcript, event.fired)
 
 
-def hold(hook: Hook, watch: Watch) -> bool:
-    """Wait while the user is at the desk. False if the card is no longer wanted."""
-    desk = Desk(hook)
-    # A subagent's dialog has only just appeared: whoever is there gets a moment to answer it.
-    grace = Deadline(hook.fired + DIALOG_GRACE_SECONDS if is_interactive() and hook.field("agent_id") else 0)
-    while desk.holds_card() or grace.left():
-        time.sleep(POLL_SECONDS)
-        if watch.answered() or muted_until():
+class PendingCard:
+    """A card that is on disk, and waits until it is due."""
+
+    def __init__(self, event: HookEvent, plan: Plan, entry: OutboxEntry) -> None:
+        assert plan.notice
+        self.event, self.plan, self.entry = event._replace(from_chat=plan.notice.awaited), plan, entry
+        self.watch = watch_for(event)
+        self._desk = Desk(self.event)
+        self._longest = Deadline(event.fired + STILL_WORKING_SECONDS)
+        self._quiet = Deadline(0)
+        if event.is_attended and event.field("agent_id"):  # its dialog has only just appeared: give it a moment
+            self._quiet = Deadline(time.time() + DIALOG_GRACE_SECONDS)
+        if not self.event.from_chat and event.session_kind is not SessionKind.HEADLESS:
+            entry.watch = self.watch
+        entry.notice = plan.notice._replace(key=entry.notice.key)
+        entry.fired, entry.project = event.fired, digest(str(event.settings.project))
+        self.is_held = self._holds()
+        self._store()
+
+    def _store(self) -> None:
+        if not self.is_held:
+            self.entry.store()
+            return
+        # Which newer card of the session takes its place: none for a question, its own turn's for an awaited answer.
+        replaced_by = None
+        if self.plan.topic in (Topic.REPORT, Topic.FAILURE):
+            replaced_by = self.event.field("prompt_id") if self.event.from_chat else "any"
+        self.entry.store(held=True, replaced_by=replaced_by, due=self.event.fired + self._desk.delay)
+
+    def _is_still_working(self) -> bool:
+        """A Stop is no end while another hook can send Claude back to work, or a teammate is about to wake it."""
+        event = self.event
+        if self.plan.topic is not Topic.REPORT or not self._longest.left() or event.client.has_died():
             return False
-    return True
+        if event.from_chat and self.watch.has_next_turn:
+            return False
+        if running_tasks(event) and (event.from_chat or not event.is_attended):  # they keep such a session busy
+            return False
+        record = event.client.record()
+        is_working = record.get("status") == "busy" or record.get("waitingFor") == "permission prompt"
+        if is_working and running_tasks(event, "teammate"):
+            self._quiet = Deadline(time.time() + TEAMMATE_SECONDS)
+        return is_working
 
+    def _holds(self) -> bool:
+        return self._is_still_working() or bool(self._quiet.left()) or self._desk.holds_card()
 
-def carry_out(hook: Hook, plan: Plan, notice: Notice, destination: Destination, watch: Watch) -> Delivery:
-    parcel = Parcel.new()
-    parcel.write(notice, destination, hook.fired)  # before the hold, so that a reboot loses nothing
-    if hook.from_chat:
-        mark(session_mark(hook.session, hook.kind))  # so that the server does not report the run as well
-    if not hold(hook, watch):
-        parcel.discard()
-        return Delivery("withdrawn", "answered or muted while the card was held")
-    if plan.compress:
-        notice = compressed(notice, hook)
-    if destination.app_id:
-        mark(LAST_CARD)
-        mark(session_mark(hook.session, "carded"))
-    ends_with_dialog = isinstance(watch, DialogWatch) and is_interactive()
-    return parcel.deliver(notice, destination, hook.fired, wanted=lambda: not (ends_with_dialog and watch.answered()))
+    def _reason_to_drop(self) -> str:
+        if self.watch.answered() and self.entry.watch:
+            return "it was answered while it was held"
+        if self.entry.file and self.entry.file.was_withdrawn():
+            return "the user left, or a newer card took its place"
+        if self.plan.topic is Topic.REPORT and muted_until() and not self.event.from_chat:
+            return "muted"
+        return ""
 
-
-def notify(hook: Hook) -> bool:
-    """Send the event's card, if one is due. False if Feishu is known to be out of reach."""
-    if not (destination := hook.settings.destination):
-        log("; ".join(["no card: Feishu is not set up (run setup)", *hook.settings.problems[:1]]), hook)
-        return False
-    watch = watch_for(hook)
-    plan = plan_event(hook, wait=is_interactive())
-    if not plan.notice or not mark(f"seen-{plan.identity}", plan.same_within):
-        log(f"no card: {'it already has one' if plan.notice else plan.reason}", hook)
+    def hold(self) -> bool:
+        """Wait until the card is due. False if it is no longer wanted."""
+        pause = 0.02  # a session that has really stopped says so within moments
+        while self.is_held:
+            time.sleep(pause)
+            pause = min(pause * 1.2, POLL_SECONDS)
+            self.is_held = self._holds()
+            if why := self._reason_to_drop():
+                if self.event.name == "PermissionRequest":
+                    remove(MARKS / dialog_mark(self.event.session))
+                self.entry.finish(Delivery(Outcome.WITHDRAWN))
+                log(f"no card: {why}", self.event)
+                return False
+            if not self.is_held:
+                self._store()
+        if self.plan.wants_summary:
+            self.entry.notice = with_summary(self.entry.notice, self.event)
+        self.entry.due = time.monotonic()
         return True
-    result = carry_out(hook, plan, plan.notice, destination, watch)
-    kept = result.outcome not in ("sent", "withdrawn")
-    log(f"{'kept in the outbox' if kept else result.outcome} ({plan.reason}) {result.detail}", hook)
-    return not kept
 
 
-def run_server_program(stdin: bytes, *arguments: str) -> int:
-    """Run callback_server.py in this very process, which may be the one that Claude Code waits for and signals."""
-    from importlib.machinery import SourceFileLoader
-
-    sys.modules["claude_notify"] = sys.modules[__name__]
-    program = SourceFileLoader("claude-notify", str(SERVER_SCRIPT)).get_code("claude-notify")
-    assert program
-    sys.argv, sys.stdin = [str(SERVER_SCRIPT), *arguments], io.TextIOWrapper(io.BytesIO(stdin))
-    try:
-        exec(program, {"__name__": "__main__", "__file__": str(SERVER_SCRIPT)})
-    except SystemExit as stop:
-        return int(bool(stop.code))
-    return 0
+def caught_up_plan(event: HookEvent, plan: Plan, entry: OutboxEntry) -> Plan:
+    """The event holds only the last text block. The blocks and thinking before it are worth a moment."""
+    patience = Deadline(event.fired + CATCH_UP_SECONDS)
+    while plan.transcript_lags and event.is_attended and patience.left():
+        if plan.notice and not entry.file:  # what is owed is on disk before it waits
+            entry.notice, entry.file = plan.notice._replace(key=entry.notice.key), new_outbox_file(event.session)
+            entry.store()
+        time.sleep(0.02)
+        plan = plan_event(event)
+    return plan
 
 
-def work(raw_event: bytes, fired: float) -> None:
-    """All that an event calls for, away from Claude Code."""
-    hook = parse_event(raw_event, fired)
-    if hook.kind == "StopFailure":
+def prepare_card(event: HookEvent) -> PendingCard | None:
+    """The card that an event calls for, if any."""
+    if event.name == "SessionEnd" and event.field("reason") in LEAVING_REASONS:
+        withdraw_held_cards(event.session, lambda record: True)
+    if not event.settings.destination:
+        log("; ".join(["no card: Feishu is not set up (run setup)", *event.settings.problems[:1]]), event)
+        return None
+    if event.name == "PermissionRequest":
+        claim_once(dialog_mark(event.session))
+    entry = OutboxEntry(Notice("", "", "", "", "", []), event.settings.destination)
+    plan = caught_up_plan(event, plan_event(event), entry)
+    if plan.notice and not claim_once(f"seen-{plan.identity}", plan.same_within):
+        plan = Plan("it already has one")
+    if not plan.notice:
+        if entry.file:
+            entry.file.discard()
+        log(f"no card: {plan.reason}", event)
+        return None
+    if plan.topic is not Topic.DIALOG:
+        withdraw_held_cards(
+            event.session, lambda record: record.get("replaced_by") in ("any", event.field("prompt_id"))
+        )
+    entry.file = entry.file or new_outbox_file(event.session)
+    log(f"card: {plan.reason}", event)
+    return PendingCard(event, plan, entry)
+
+
+# --- 17. Worker -------------------------------------------------------------------------------------------------------
+
+
+def work(envelope: Json) -> None:
+    """All that an event calls for, where no server can take it."""
+    event = parse_event(envelope)
+    if event.name == "StopFailure":
         import signal
 
         # Its hook ignores SIGTERM, and we inherit that. Only the one from Claude Code's exit should be ignored.
-        signal.signal(signal.SIGTERM, lambda *_: time.time() > fired + 2 and sys.exit())
-    left = hook.kind == "SessionEnd" and hook.field("reason") in ("prompt_input_exit", "clear")
-    if left or (hook.kind == "UserPromptSubmit" and not hook.field("prompt").startswith("<task-notification>")):
-        mark(session_mark(hook.session, "moved-on"))
-    reachable = notify(hook)
-    session_spoke = hook.kind in CARD_EVENTS or hook.field("notification_type") in WAITING_NOTIFICATIONS
-    if session_spoke and can_chat(hook.settings) and age(MARKS / LAST_CARD) < DAY:
-        run_server_program(raw_event, "--listen", repr(fired))
-    flush_outbox(hook.settings.destinations if reachable else [])
-    prune(MARKS, DAY, MAX_MARKS)
-    prune(MESSAGES, CARD_SECONDS, MAX_MESSAGES)
+        signal.signal(signal.SIGTERM, lambda *_: time.time() > event.fired + 2 and sys.exit())
+    outbox = Outbox()
+    if (card := prepare_card(event)) and card.hold():
+        outbox.add(card.entry)
+    prune_state()
+    with contextlib.ExitStack() as on_exit:
+        with contextlib.suppress(OSError):
+            name = digest([fingerprint(destination) for destination in event.settings.destinations])
+            # Only one worker at a time sends what others left, so that it goes in order.
+            if lock(on_exit.enter_context(open_private(STATE / f"flush-{name}.lock", "ab")), wait=False):
+                outbox.adopt([event.settings])
+        for sender in outbox.senders():
+            if thread := sender.thread:
+                thread.join()
 
 
-def seconds_to_wait(hook: Hook) -> float:
-    """How long a PermissionRequest hook may wait for an answer from Feishu."""
-    if not can_have_buttons() or hook.muted:
-        return 0
-    seconds: float = min(hook.settings["PERMISSION_REQUEST_TIMEOUT"], DAY)
-    if is_headless():
-        return seconds if hook.from_chat else min(seconds, float(hook.settings["PERMISSION_HEADLESS_WAIT"]))
-    if hook.field("agent_id"):  # its dialog stays hidden while we wait
-        desk = Desk(hook)
-        return 0 if desk.holds_card() else seconds if desk.terminal else min(seconds, 120)
-    return seconds
-
-
-def print_json(value: Json) -> None:
-    sys.stdout.buffer.write(json.dumps(value).encode() + b"\n")
-    sys.stdout.buffer.flush()
-
-
-def tell_alert() -> None:
+def tell_alert(envelope: Json) -> None:
+    """Claude Code shows a Stop hook's systemMessage, but not under `claude -p`."""
+    event = parse_event(envelope)
+    if event.name != "Stop" or event.session_kind is SessionKind.HEADLESS:
+        return
     text = read_state(Path(ALERT_FILE)).get("text")
     with contextlib.suppress(OSError):
         os.unlink(ALERT_FILE)  # of several sessions, only one gets past this
         if text:
-            print_json({"systemMessage": f"claude-notify cannot send cards. {text}. To check: python3 {SCRIPT} doctor"})
+            message = f"claude-notify cannot send cards. {text}. To check: python3 {SCRIPT} doctor"
+            write_line(json.dumps({"systemMessage": message}).encode())
 
 
-def run_hook(raw_event: bytes) -> None:
-    """The events that hand_off_or_keep() kept."""
-    hook = parse_event(raw_event, time.time())
-    if hook.kind == "PermissionRequest" and hook.settings.destination and (seconds := seconds_to_wait(hook)):
-        try:
-            run_server_program(raw_event, "--wait", repr(hook.fired), repr(seconds))
-        except Exception as error:
-            log(f"no buttons: {error if isinstance(error, Problem) else repr(error)}", hook)
-    elif hook.kind == "Stop" and not is_headless():  # nothing else shows a systemMessage
-        tell_alert()
-    start_worker(raw_event)
-
-
-def print_message(notice: Notice, settings: Settings) -> None:
-    sys.stdout.buffer.write(encode(signed(render(notice), settings.destination)) + b"\n")
-
-
-def dry_run(raw_event: bytes) -> None:
-    hook = parse_event(raw_event, time.time())
-    plan = plan_event(hook)
-    remarks = ["a real run would ask the LLM to compress it"] * plan.compress + hook.settings.problems
-    print(f"{'card' if plan.notice else 'no card'}: {plan.reason}", *remarks, sep="\n", file=sys.stderr)
-    if hook.kind == "PermissionRequest" and seconds_to_wait(hook):
-        run_server_program(raw_event, "--dry-run")
-    elif plan.notice:
-        print_message(plan.notice, hook.settings)
-
-
-# --- 12. Set-up ------------------------------------------------------------------------------------------------------
+# --- 18. Set-up -------------------------------------------------------------------------------------------------------
 
 INSTALLED_BY_PIP = os.path.basename(sys.argv[0]) == "claude-notify"
 CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
+PLUGIN = Path(CLAUDE_DIR, "skills", PLUGIN_NAME)
+PLUGIN_HOOKS = PLUGIN / "hooks" / "hooks.json"
+LAUNCHER = Path(os.path.expanduser("~/.local/bin/claude-notify"))
+LAUNCHER_HEAD = b"#!/bin/sh\n# Written by claude-notify's install command.\n"
+NEEDS_SERVER = "callback_server.py beside this script, on Linux, macOS or WSL"
 # Event: what to register besides the command. Claude Code ends a hook after 600 s unless told otherwise.
 EVENTS: dict[str, Json] = {
     "Stop": {},
@@ -2740,22 +4313,67 @@ DEMO_TURN = {
 }
 
 
+def can_have_server() -> bool:
+    return sys.platform != "win32" and os.path.isfile(SERVER_SCRIPT)
+
+
+def server_commands() -> Commands:
+    """The part of the command line that lives in callback_server.py."""
+    if not can_have_server():
+        raise Problem(f"this needs {NEEDS_SERVER}")
+    sys.modules.setdefault("claude_notify", sys.modules[__name__])  # or it would load a second copy of this file
+    sys.path.insert(0, os.path.dirname(SCRIPT))
+    try:
+        from callback_server import Commands
+    except Exception as error:
+        raise Problem(f"{SERVER_SCRIPT} is damaged ({error!r}): install it again") from None
+    return Commands()
+
+
+def ask_server(order: Json, connection: _socket.socket | None = None) -> Json:
+    """The server's answer to an order, once it has hung up. {} if none is running."""
+    if sys.platform == "win32" or not (connection := connection or connect_to_server()):
+        return {}
+    answer = b""
+    with contextlib.suppress(OSError), contextlib.closing(connection):
+        connection.settimeout(START_SECONDS)
+        connection.sendall(json.dumps({"protocol": PROTOCOL, **order}).encode() + b"\n")
+        while data := connection.recv(1 << 16):
+            answer += data
+    return parse_object(answer)
+
+
 def our_command(*arguments: str) -> str:
     import shlex
 
-    program = ["claude-notify"] if INSTALLED_BY_PIP else ["python3", SCRIPT]
-    return shlex.join([*program, *arguments])
+    if INSTALLED_BY_PIP:
+        return shlex.join(["claude-notify", *arguments])
+    return shlex.join(["python3", SCRIPT, *arguments])
 
 
-def hook_command(event: str) -> str:
+def lasting_python() -> str:
+    """A virtualenv belongs to some project and may go with it."""
+    if sys.prefix != sys.base_prefix:
+        return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    return sys.executable
+
+
+def shell_command(*arguments: str) -> str:
+    """If this Python goes, the one on PATH takes over. Exit code 1 is shown in Claude Code; 2 would make it go on."""
     import shlex
 
-    # A virtualenv belongs to some project and may go with it.
-    in_venv = sys.prefix != sys.base_prefix
-    interpreter = os.path.realpath(getattr(sys, "_base_executable", sys.executable)) if in_venv else sys.executable
-    # `claude -p` sends SIGTERM to a StopFailure hook as it exits, often before Python has even started.
-    shield = "trap '' TERM; " if event == "StopFailure" else ""
-    return f"{shield}{shlex.join(python_command(SCRIPT, interpreter))} || true"
+    attempts = [shlex.join([*python_command(SCRIPT, python), *arguments]) for python in (lasting_python(), "python3")]
+    return " || ".join([*attempts, "exit 1"])
+
+
+def hook_entry(event: str) -> Json:
+    if sys.platform == "win32":  # which may have no POSIX shell
+        program, *arguments = python_command(SCRIPT, lasting_python())
+        return {"type": "command", "command": program, "args": arguments, **EVENTS[event]}
+    command = shell_command()
+    if event == "StopFailure":  # `claude -p` signals this hook as it exits, often before Python has even started
+        command = f"trap '' TERM; {command}"
+    return {"type": "command", "command": command, **EVENTS[event]}
 
 
 def is_our_hook(entry: object) -> bool:
@@ -2770,41 +4388,32 @@ def our_hooks(settings: Json, event: str) -> list[Json]:
     return [entry for group in groups for entry in mappings(group.get("hooks")) if is_our_hook(entry)]
 
 
+def without_our_hooks(groups: list[Any]) -> list[Any]:
+    kept = []
+    for group in groups:
+        if not any(map(is_our_hook, mappings(mapping(group).get("hooks")))):
+            kept.append(group)
+        elif others := [entry for entry in group["hooks"] if not is_our_hook(entry)]:
+            kept.append({**group, "hooks": others})
+    return kept
+
+
 def with_our_hooks(settings: Json, wanted: dict[str, Json]) -> Json:
     """Claude Code's settings with exactly the `wanted` hooks of ours, and all else as it was."""
     hooks = settings.get("hooks", {})
     if not isinstance(hooks, dict) or not all(isinstance(hooks.get(event, []), list) for event in wanted):
         raise Problem(f'{CLAUDE_SETTINGS}: "hooks" must map each event to a list')
     hooks = dict(hooks)
-    for event in [*hooks, *(event for event in wanted if event not in hooks)]:
-        if our_hooks(settings, event) == ([wanted[event]] if event in wanted else []):
+    for event in dict.fromkeys([*hooks, *wanted]):
+        entries = [entry for name, entry in wanted.items() if name == event]
+        if our_hooks(settings, event) == entries:
             continue
-        groups = []
-        for group in hooks.get(event, []):
-            if not any(map(is_our_hook, mappings(mapping(group).get("hooks")))):
-                groups.append(group)
-            elif others := [entry for entry in group["hooks"] if not is_our_hook(entry)]:
-                groups.append({**group, "hooks": others})
-        hooks[event] = groups + ([{"hooks": [wanted[event]]}] if event in wanted else [])
+        hooks[event] = [*without_our_hooks(hooks.get(event, [])), *({"hooks": [entry]} for entry in entries)]
         if not hooks[event]:
             del hooks[event]
     if hooks == settings.get("hooks", {}):
         return settings
     return {key: value for key, value in {**settings, "hooks": hooks}.items() if hooks or key != "hooks"}
-
-
-def write_atomically(path: Path, content: bytes, mode: int) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open_private(temporary, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        os.replace(temporary, path)
-    except OSError as error:
-        remove(temporary)
-        raise Problem(f"{path} cannot be written: {error.strerror}") from None
 
 
 def rewrite(path: Path, content: bytes, mode: int | None = None) -> None:
@@ -2815,17 +4424,21 @@ def rewrite(path: Path, content: bytes, mode: int | None = None) -> None:
     write_atomically(Path(os.path.realpath(path)), content, mode or 0o600)
 
 
-def register(wanted: dict[str, Json]) -> bool:
+def change_claude_settings(change: Callable[[Json], Json]) -> bool:
     """Whether settings.json had to change."""
     try:
         before = read_json_object(CLAUDE_SETTINGS)
-        after = with_our_hooks(before, wanted)
+        after = change(before)
     except Problem as problem:
         raise Problem(f"{problem}. It was left untouched; mend it and try again.") from None
     if after != before:
         text = json.dumps(after, ensure_ascii=False, indent=2) + "\n"
         rewrite(CLAUDE_SETTINGS, text.encode("utf-8", "backslashreplace"))
     return after != before
+
+
+def register(wanted: dict[str, Json]) -> bool:
+    return change_claude_settings(lambda settings: with_our_hooks(settings, wanted))
 
 
 def checked_webhook(url: str) -> str:
@@ -2835,33 +4448,79 @@ def checked_webhook(url: str) -> str:
         raise Problem(f"That is not a webhook: {error}.") from None
 
 
-def install(**connection: Any) -> int:
+def remove_plugin() -> bool:
+    """Whether there was one of ours."""
+    import shutil
+
+    if read_state(PLUGIN / ".claude-plugin" / "plugin.json").get("name") != PLUGIN_NAME:
+        return False
+    if PLUGIN.is_symlink():
+        PLUGIN.unlink()
+    else:
+        shutil.rmtree(PLUGIN)
+    return True
+
+
+def install_hooks(in_settings: bool) -> None:
+    hooks = {event: hook_entry(event) for event in EVENTS}
+    try:
+        commands = server_commands()
+    except Problem as problem:
+        register(hooks)
+        remove_plugin()
+        print(f"Hooks are in {CLAUDE_SETTINGS}. Cards will have no buttons: {problem}.")
+        return
+    in_settings = in_settings or commands.client_lacks_plugins()
+    has_changed = register(hooks if in_settings else {})  # first, since it may refuse
+    has_changed = commands.write_plugin({} if in_settings else hooks) or has_changed
+    print(f"The plugin is in {PLUGIN}" + (f", and the hooks are in {CLAUDE_SETTINGS}." if in_settings else "."))
+    if has_changed:
+        print("In each open Claude Code session, run /reload-plugins, or restart it.")
+    commands.write_launcher()
+
+
+def install(settings: bool, **connection: Any) -> int:
     import py_compile
 
     if connection["webhook"] is not None:
         checked_webhook(connection["webhook"])
-    hooks = {event: {"type": "command", "command": hook_command(event), **extra} for event, extra in EVENTS.items()}
-    changed = register(hooks)
-    for script in (SCRIPT, str(SERVER_SCRIPT)):
+    print(f"claude-notify {__version__}")
+    install_hooks(settings)
+    for script in (SCRIPT, SERVER_SCRIPT):
         with contextlib.suppress(OSError):  # only a head start for the first hook
-            py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
-    print(f"claude-notify {__version__}. Hooks {'' if changed else 'already '}registered in {CLAUDE_SETTINGS}.")
-    if changed:
-        print("Restart any open Claude Code session to use them.")
-    connected = Settings(HOME).destination
-    if any(connection.values()) or (not connected and os.isatty(0)):
+            py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP, quiet=2)
+    is_connected = Settings(HOME).destination
+    if any(connection.values()) or (not is_connected and os.isatty(0)):
         return setup(**connection)
-    if not connected:
+    if not is_connected:
         print(f"Next, connect Feishu: {our_command('setup')}, with --app or --webhook URL")
     return 0
 
 
+def is_our_launcher() -> bool:
+    try:
+        return LAUNCHER.read_bytes().startswith(LAUNCHER_HEAD)
+    except OSError:
+        return False
+
+
 def uninstall() -> int:
-    if can_have_buttons():  # it would go on taking replies
-        with contextlib.redirect_stdout(None):
-            run_server_program(b"", "stop")
-    print(f"Hooks removed from {CLAUDE_SETTINGS}." if register({}) else f"No hooks of ours in {CLAUDE_SETTINGS}.")
+    """Without callback_server.py, which may be what is broken."""
+    if remove_plugin():
+        print(f"The plugin was removed from {PLUGIN}.")
+    if is_our_launcher():
+        LAUNCHER.unlink()
+    ask_server({"do": "stop"})  # it would go on taking replies
+    if register({}):
+        print(f"Hooks were removed from {CLAUDE_SETTINGS}.")
+    print("Nothing of ours is registered now. Open sessions need /reload-plugins, or a restart.")
     return 0
+
+
+def shell_quoted(value: str) -> str:
+    if re.fullmatch(r"[\w:/.+=-]*", value):
+        return value
+    return '"' + re.sub(r'(["\\$])', r"\\\1", value) + '"'
 
 
 def save_variables(path: Path, variables: dict[str, str]) -> None:
@@ -2874,29 +4533,37 @@ def save_variables(path: Path, variables: dict[str, str]) -> None:
         rewrite(path, text.encode("utf-8", "surrogateescape"), 0o600)
 
 
-def shell_quoted(value: str) -> str:
-    return value if re.fullmatch(r"[\w:/.+=-]*", value) else '"' + re.sub(r'(["\\$])', r"\\\1", value) + '"'
-
-
 def welcome_notice(settings: Settings) -> Notice:
-    lang = settings["NOTIFY_LANG"]
-    after = 0 if settings.llm.mode == "compress_all" else settings["STOP_NOTIFY_AFTER"]
+    lang, after = settings.lang, settings["STOP_NOTIFY_AFTER"]
+    if settings.llm.mode == "compress_all":
+        after = 0
     turns = {0: "when_always", float("inf"): "when_never"}.get(after, "when_long")
     lines = [say(lang, "when"), say(lang, turns, after)]
-    lines += [say(lang, "when_held", settings["NOTIFY_DELAY"])] * bool(settings["NOTIFY_DELAY"])
-    return Notice(lang, "green", say(lang, "connected"), host_name(), "", [Block("plain", "\n".join(lines))])
+    if settings["NOTIFY_DELAY"]:
+        lines.append(say(lang, "when_held", settings["NOTIFY_DELAY"]))
+    return Notice(lang, "green", say(lang, "connected"), host_name(), "", [plain("\n".join(lines))])
 
 
-def deliver_now(notice: Notice, destination: Destination) -> None:
-    """For someone who is watching."""
-    if (result := deliver(notice, destination, 5, retry_on=("busy",))).outcome != "sent":
+def deliver_now(notice: Notice, destination: Destination) -> Delivery:
+    """For someone who is watching, and wants to hear of a failure at once."""
+    notice = notice._replace(key=os.urandom(12).hex())
+    for _ in range(4):
+        if (result := send(notice, destination, Attempt())).outcome is not Outcome.BUSY:
+            break
+        time.sleep(FIRST_RETRY_SECONDS)
+    if result.outcome is not Outcome.SENT:
         raise Problem(f"The card was not delivered through {destination}. {result.detail}")
+    note_health(destination, result)
+    return result
 
 
 def setup_webhook(webhook: str | None, secret: str | None) -> None:
-    path = HOME / ".env"
-    variables = {} if webhook is None else {"FEISHU_WEBHOOK_URL": checked_webhook(webhook)}
-    save_variables(path, variables if secret is None else {**variables, "FEISHU_WEBHOOK_SECRET": secret.strip()})
+    path, variables = HOME / ".env", {}
+    if webhook is not None:
+        variables["FEISHU_WEBHOOK_URL"] = checked_webhook(webhook)
+    if secret is not None:
+        variables["FEISHU_WEBHOOK_SECRET"] = secret.strip()
+    save_variables(path, variables)
     print(f"Saved in {path}.")
     settings = Settings(HOME)
     if not (saved := [each for each in settings.destinations if each.source == str(path) and not each.app_id]):
@@ -2911,7 +4578,7 @@ def ask_connection() -> Json:
     import getpass
 
     print("For a webhook: in a Feishu group, open Settings > Bots > Add Bot > Custom Bot, and copy its URL.")
-    if can_have_buttons():
+    if can_have_server():
         print("An app is better: you approve and reply in the chat, from anywhere.")
         answer = input("Press Enter to create an app, or paste an App ID or a webhook URL (or type skip): ").strip()
     else:
@@ -2928,41 +4595,61 @@ def ask_connection() -> Json:
     return {"webhook": checked_webhook(answer), "secret": getpass.getpass("Signing secret (Enter if none): ") or None}
 
 
-def connect(webhook: str | None = None, secret: str | None = None, **app: Any) -> int:
-    if secret and webhook is None and Settings(HOME).app:
-        app["app"] = True
-    if not any(app.values()) and (webhook is not None or secret is not None):
-        setup_webhook(webhook, secret)
-    elif any(app.values()):
-        if webhook is not None:
-            raise Problem("Choose one: --app or --webhook.")
-        if not can_have_buttons():
-            raise Problem(
-                "setup --app needs callback_server.py beside this script, on Linux, macOS or WSL. For cards alone, "
-                f"put FEISHU_APP_ID, FEISHU_APP_SECRET and FEISHU_OWNER_ID in {HOME / '.env'}"
-            )
-        if app.get("app_id") and not secret and os.isatty(0):
-            import getpass
+def setup_app(secret: str | None, options: Json) -> None:
+    import getpass
 
-            secret = getpass.getpass("App Secret: ")
-        return run_server_program(encode({**app, "secret": secret}), "--setup")
+    if not can_have_server():
+        raise Problem(
+            f"setup --app needs {NEEDS_SERVER}. For cards alone, "
+            f"put FEISHU_APP_ID, FEISHU_APP_SECRET and FEISHU_OWNER_ID in {HOME / '.env'}"
+        )
+    if options.get("app_id") and not secret and os.isatty(0):
+        secret = getpass.getpass("App Secret: ")
+    server_commands().setup_app({**options, "secret": secret})
+
+
+def connect(webhook: str | None = None, secret: str | None = None, **app_options: Any) -> bool:
+    """False if the user chose to skip it."""
+    wants_app = any(app_options.values()) or (secret and webhook is None and Settings(HOME).app)
+    if wants_app and webhook is not None:
+        raise Problem("Choose one: --app or --webhook.")
+    if wants_app:
+        setup_app(secret, app_options)
+    elif webhook is not None or secret is not None:
+        setup_webhook(webhook, secret)
     elif not os.isatty(0):
         raise Problem(f"Say what to connect: {our_command('setup', '--app')}, or --webhook URL")
     elif connection := ask_connection():
         return connect(**connection)
     else:
         print(f"Skipped. Later: {our_command('setup')}")
-    return 0
+        return False
+    return True
+
+
+def offer_thinking() -> None:
+    if not os.isatty(0) or "showThinkingSummaries" in read_state(CLAUDE_SETTINGS):
+        return
+    print("Cards can show Claude's thinking if Claude Code asks for it. The terminal then shows it too.")
+    if input(f"Set showThinkingSummaries in {CLAUDE_SETTINGS}? [y/N] ").strip().lower() in ("y", "yes"):
+        change_claude_settings(lambda settings: {**settings, "showThinkingSummaries": True})
+
+
+def registered_hooks(event: str) -> list[Json]:
+    return [*our_hooks(read_state(PLUGIN_HOOKS), event), *our_hooks(read_state(CLAUDE_SETTINGS), event)]
 
 
 def setup(**connection: Any) -> int:
-    if not our_hooks(read_state(CLAUDE_SETTINGS), "Stop"):
+    if not registered_hooks("Stop"):
         print(f"Note: no card comes from Claude Code until the hooks are registered: {our_command('install')}")
     try:
-        return connect(**connection)
+        is_connected = connect(**connection)
     except KeyboardInterrupt:
         print(f"\nInterrupted. To go on: {our_command('setup')}")
         raise
+    if is_connected:
+        offer_thinking()
+    return 0
 
 
 def card_lines(element: Json) -> Iterator[str]:
@@ -2974,25 +4661,15 @@ def card_lines(element: Json) -> Iterator[str]:
 
 
 def demo() -> int:
-    import tempfile
-
     settings = Settings(Path.cwd())
-    title, thinking, answer = DEMO_TURN[settings["NOTIFY_LANG"]]
-    asked_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - 154))
-    reply = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": answer}]
-    entries = [
-        {"type": "user", "timestamp": asked_at, "message": {"content": title}},
-        {"type": "ai-title", "aiTitle": title},
-        {"type": "assistant", "message": {"content": reply}},
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        transcript = Path(folder, "demo.jsonl")
-        transcript.write_bytes(b"\n".join(map(encode, entries)))
-        event = {"hook_event_name": "Stop", "transcript_path": str(transcript)}
-        hook = Hook(event, settings, time.time())
-        plan = plan_stop(hook, finished_turn(hook, wait=False))
+    title, thinking, answer = DEMO_TURN[settings.lang]
+    event = HookEvent({"hook_event_name": "Stop"}, settings, time.time())
+    turn = Turn(answer, thinking, answer, event.fired - 154, event.fired, "", True, Origin.PERSON, [], [])
+    plan = plan_stop(event, turn)
     assert plan.notice
-    notice = compressed(plan.notice, hook) if plan.compress else plan.notice
+    notice = plan.notice._replace(where=f"{plan.notice.where} · {title}")
+    if plan.wants_summary:
+        notice = with_summary(notice, event)
     if not settings.destination:
         card = render(notice._replace(as_text=False))["card"]
         lines = [line for element in card["body"]["elements"] for line in card_lines(element)]
@@ -3004,22 +4681,99 @@ def demo() -> int:
     return 0
 
 
-def check_hooks() -> str:
-    import shlex
+def mute(length: str) -> int:
+    try:
+        print(f"Muted for {duration(start_mute(length))}. To end that: {our_command('unmute')}")
+    except ValueError:
+        raise Problem(f"Cannot mute for {length!r}: give a time with its unit, such as 30m, 2h or 1d.") from None
+    return 0
 
-    settings = read_json_object(CLAUDE_SETTINGS)
-    if missing := [event for event in EVENTS if not our_hooks(settings, event)]:
+
+def unmute() -> int:
+    MUTE_FILE.unlink(missing_ok=True)
+    ask_server({"do": "wake"})
+    print("Cards are on.")
+    return 0
+
+
+def status() -> int:
+    print(server_commands().status())
+    return 0
+
+
+def dry_run() -> None:
+    event = parse_event(new_envelope(read_event(), time.time(), claude_arguments()))
+    event = event._replace(takes_replies=bool(event.settings.app) and can_have_server())
+    plan = plan_event(event)
+    remarks = [f"{'card' if plan.notice else 'no card'}: {plan.reason}", *event.settings.problems]
+    if plan.wants_summary:
+        remarks.append("a real run would ask the LLM for a summary")
+    print(*remarks, sep="\n", file=sys.stderr)
+    if notice := plan.notice:
+        if can_have_server():
+            notice = server_commands().with_buttons(event, notice)
+        write_line(encode(signed(render(notice), event.settings.destination)))
+
+
+# --- 19. Doctor -------------------------------------------------------------------------------------------------------
+
+MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode", r"C:\Program Files\ClaudeCode")
+
+
+def claude_settings_files(project: Path) -> list[Path]:
+    """Weakest first."""
+    files = [CLAUDE_SETTINGS, project / ".claude" / "settings.json", project / ".claude" / "settings.local.json"]
+    for folder in map(Path, MANAGED_FOLDERS):
+        files += [folder / "managed-settings.json", *sorted(folder.glob("managed-settings.d/*.json"))]
+    return files
+
+
+def claude_setting(project: Path, name: str, key: str = "") -> tuple[object, Path | None]:
+    """The value that counts in a project, and the file that sets it. `key` picks one out of an object."""
+    for path in reversed(claude_settings_files(project)):
+        value = read_state(path).get(name) if path.is_file() else None
+        if key:
+            value = mapping(value).get(key)
+        if value is not None:
+            return value, path
+    return None, None
+
+
+def probe_hook(entry: Json) -> None:
+    """Run a registered command as Claude Code would."""
+    import subprocess
+
+    command: Any = string(entry.get("command"))
+    if "args" in entry:
+        command = [command, *entry["args"]]
+    try:
+        done = subprocess.run(command, shell="args" not in entry, input=PROBE, capture_output=True, timeout=30)
+    except subprocess.TimeoutExpired:
+        raise Problem(f"their command hangs. Run: {our_command('install')}") from None
+    if b"claude-notify" not in done.stdout:
+        why = done.stderr.decode("utf-8", "replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        raise Problem(f"their command does not run ({why}). Run: {our_command('install')}")
+
+
+def check_hooks(project: Path) -> str:
+    read_json_object(CLAUDE_SETTINGS)
+    if missing := [event for event in EVENTS if not registered_hooks(event)]:
         raise Problem(
             f"not registered for {', '.join(missing)}. If they once were, something has rewritten {CLAUDE_SETTINGS}, "
-            f"as provider switchers do: add them to its template too. Run: {our_command('install')}"
+            f"as provider switchers do; a plugin survives that. Run: {our_command('install')}"
         )
-    if settings.get("disableAllHooks"):
-        raise Problem(f"disableAllHooks is set in {CLAUDE_SETTINGS}: remove it")
-    commands = {string(entry.get("command")) for event in EVENTS for entry in our_hooks(settings, event)}
-    for word in (word for command in commands for word in shlex.split(command)):
-        if os.path.isabs(word) and not os.path.exists(word):
-            raise Problem(f"they run {word}, which is gone. Run: {our_command('install')}")
-    return f"registered in {CLAUDE_SETTINGS}"
+    for name in ("disableAllHooks", "allowManagedHooksOnly"):
+        is_on, path = claude_setting(project, name)
+        if is_on:
+            raise Problem(f"{name} is set in {path}, so Claude Code runs none of them")
+    is_enabled, path = claude_setting(project, "enabledPlugins", f"{PLUGIN_NAME}@skills-dir")
+    if is_enabled is False and not our_hooks(read_state(CLAUDE_SETTINGS), "Stop"):
+        raise Problem(f"the plugin {PLUGIN_NAME} is disabled in {path}")
+    entries = [entry for event in EVENTS for entry in registered_hooks(event)]
+    for entry in {str(entry.get("command")): entry for entry in entries}.values():
+        probe_hook(entry)
+    places = [str(path) for path in (PLUGIN_HOOKS, CLAUDE_SETTINGS) if our_hooks(read_state(path), "Stop")]
+    return f"registered in {' and '.join(places)}, and their command runs"
 
 
 def check_settings(settings: Settings) -> str:
@@ -3032,7 +4786,16 @@ def check_state() -> str:
     with open_private(STATE / "probe", "wb") as file:
         file.write(b"probe")
     remove(STATE / "probe")
-    return f"{HOME} is writable, with {len(list(OUTBOX.glob('*.json')))} in the outbox"
+    return f"{HOME} is writable"
+
+
+def check_network(network: NetworkSettings) -> str:
+    warning = proxy_warning(network)
+    if warning and network.https_proxy:
+        raise Problem(warning)
+    if network.https_proxy:
+        return "through HTTPS_PROXY"
+    return warning or "no proxy is named"
 
 
 def check_feishu(settings: Settings) -> str:
@@ -3045,72 +4808,73 @@ def check_feishu(settings: Settings) -> str:
 def check_llm(llm: Llm) -> str:
     if llm.mode == "none":
         return "llm_mode is none"
-    compress(llm, DEMO_TURN[llm.lang][2])
+    summarise(llm, DEMO_TURN[llm.lang][2])
     return f"llm_mode is {llm.mode}, and {llm.model} at {host_of(llm.url)} answers"
 
 
-def check_buttons() -> str:
-    import subprocess
+def check_thinking(project: Path) -> str:
+    if claude_setting(project, "showThinkingSummaries")[0]:
+        return "showThinkingSummaries is on"
+    return (
+        f'cards show none until "showThinkingSummaries": true is in {CLAUDE_SETTINGS}; the terminal then shows it too'
+    )
 
-    if not can_have_buttons():
-        return "none: they need callback_server.py beside this script, on Linux, macOS or WSL"
-    command = [*python_command(str(SERVER_SCRIPT)), "--check"]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
-    if done.returncode:
-        raise Problem(done.stderr.strip().rpartition("\n")[2])
-    return done.stdout.strip()
+
+def check_buttons(settings: Settings) -> str:
+    if not can_have_server():
+        return f"none: they need {NEEDS_SERVER}"
+    return server_commands().check_buttons(settings)
+
+
+def check_sessions(settings: Settings) -> str:
+    if not (settings.app and can_have_server()):
+        return "replies need an app, and the server"
+    return server_commands().check_sessions()
 
 
 def doctor() -> int:
     settings = Settings(current_project())
     checks: dict[str, Callable[[], str]] = {
-        "Hooks": check_hooks,
+        "Hooks": lambda: check_hooks(settings.project),
         "Settings": lambda: check_settings(settings),
         "State": check_state,
+        "Network": lambda: check_network(settings.network),
         "Feishu": lambda: check_feishu(settings),
         "LLM": lambda: check_llm(settings.llm),
-        "Buttons": check_buttons,
+        "Thinking": lambda: check_thinking(settings.project),
+        "Buttons": lambda: check_buttons(settings),
+        "Sessions": lambda: check_sessions(settings),
     }
     print(f"claude-notify {__version__}, Python {sys.version.split()[0]}")
-    broken = False
+    exit_code = 0
     for name, check in checks.items():
         try:
             print(f"ok     {name}: {check()}", flush=True)
         except (Problem, OSError, ValueError) as problem:
             print(f"BROKEN {name}: {mask(str(problem))}", flush=True)
-            broken = True
+            exit_code = 1
     if until := muted_until():
         print(f"Muted for another {duration(until - time.time())}. To end that: {our_command('unmute')}")
     recent = [line.decode("utf-8", "replace") for line in lines_backwards(LOG_FILE, 1) if line][:10]
-    print(f"\nLast decisions, from {LOG_FILE}:", *(reversed(recent) if recent else ["none yet"]), sep="\n  ")
-    return int(broken)
+    print(f"\nLast decisions, from {LOG_FILE}:", *(recent[::-1] or ["none yet"]), sep="\n  ")
+    return exit_code
 
 
-def start_mute(length: str) -> str:
-    """Returns how long it lasts. Raises ValueError for a length without its unit."""
-    seconds = parse_seconds(length if length[-1:].isalpha() else "")
-    write_atomically(MUTE_FILE, repr(time.time() + seconds).encode(), 0o600)
-    return duration(seconds)
+# --- 20. Main ---------------------------------------------------------------------------------------------------------
+
+COMMANDS: list[tuple[Callable[..., int], str]] = [
+    (install, "add the plugin, with its hooks, to Claude Code"),
+    (uninstall, "remove it, and stop the server"),
+    (setup, "connect a Feishu app or webhook, and send a test card"),
+    (demo, "send a sample card, or show it here if Feishu is not set up"),
+    (doctor, "check each link of the chain (sends a test card) and show the last decisions"),
+    (status, "list the open sessions, those that wait for you first"),
+    (mute, "send nothing for a while"),
+    (unmute, "end the mute"),
+]
 
 
-def mute(length: str) -> int:
-    try:
-        print(f"Muted for {start_mute(length)}. To end that: {our_command('unmute')}")
-    except ValueError:
-        raise Problem(f"Cannot mute for {length!r}: give a time with its unit, such as 30m, 2h or 1d.") from None
-    return 0
-
-
-def unmute() -> int:
-    MUTE_FILE.unlink(missing_ok=True)
-    print("Cards are on.")
-    return 0
-
-
-# --- 13. Main --------------------------------------------------------------------------------------------------------
-
-
-def run_command(arguments: list[str]) -> int:
+def argument_parser() -> ArgumentParser:
     import argparse
 
     parser = argparse.ArgumentParser(
@@ -3120,16 +4884,7 @@ def run_command(arguments: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"claude-notify {__version__}")
     parser.add_argument("--dry-run", action="store_true", help="print the message for the event on stdin; send nothing")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    table: list[tuple[Callable[..., int], str]] = [
-        (install, "register the hooks in Claude Code's settings.json"),
-        (uninstall, "remove those hooks"),
-        (setup, "connect a Feishu app or webhook, and send a test card"),
-        (demo, "send a sample card, or show it here if Feishu is not set up"),
-        (doctor, "check each link of the chain (sends a test card) and show the last decisions"),
-        (mute, "send nothing for a while"),
-        (unmute, "end the mute"),
-    ]
-    for function, summary in table:
+    for function, summary in COMMANDS:
         command = commands.add_parser(function.__name__, help=summary, description=summary)
         command.set_defaults(run=function)
         if function in (install, setup):
@@ -3139,8 +4894,15 @@ def run_command(arguments: list[str]) -> int:
             command.add_argument("--owner", metavar="OPEN_ID", help="your open_id in that app, if you know it")
             command.add_argument("--webhook", metavar="URL", help="the webhook of a group's custom bot")
             command.add_argument("--secret", help="that app's secret, or that bot's signing secret")
-        elif function is mute:
+        if function is install:
+            command.add_argument("--settings", action="store_true", help="keep the hooks in settings.json")
+        if function is mute:
             command.add_argument("length", nargs="?", default=DEFAULT_MUTE, help="such as 30m, 2h (the default) or 1d")
+    return parser
+
+
+def run_command(arguments: list[str]) -> int:
+    parser = argument_parser()
     try:
         options = vars(parser.parse_args(arguments))
         if options["dry_run"] and "run" in options:
@@ -3148,7 +4910,7 @@ def run_command(arguments: list[str]) -> int:
     except SystemExit as stop:
         return int(bool(stop.code))  # argparse exits 2, which from a hook would make Claude continue
     if options.pop("dry_run"):
-        dry_run(read_stdin())
+        dry_run()
     elif run := options.pop("run", None):
         return int(run(**options))
     else:
@@ -3156,22 +4918,17 @@ def run_command(arguments: list[str]) -> int:
     return 0
 
 
-def run_quietly(job: Callable[[], None]) -> int:
-    """The error boundary of the hook and its worker: one line in the log, and exit 0."""
-    try:
-        job()
-    except Exception as error:
-        log(f"no card: {error if isinstance(error, Problem) else repr(error)}")
-    return 0
-
-
 def main() -> int:
     arguments = sys.argv[1:]
-    if is_hook_call():
-        run_quietly(lambda: run_hook(hand_off_or_keep() if KEPT_EVENT is None else KEPT_EVENT))
-        os._exit(0)  # Claude Code is waiting, and an orderly shutdown takes milliseconds
-    if arguments[:1] == ["--worker"]:
-        return run_quietly(lambda: work(read_stdin(), float(arguments[1])))
+    if envelope := hand_off() if KEPT_ENVELOPE is None else KEPT_ENVELOPE:
+        try:  # the error boundary of the hook and the worker: one line in the log, and exit 0
+            if arguments:
+                work(envelope)
+            else:
+                tell_alert(envelope)
+        except Exception as error:
+            log(f"no card: {describe_error(error)}")
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that cannot show Chinese still gets the rest
     try:

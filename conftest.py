@@ -1,9 +1,11 @@
 """Fixtures for every test. None of them can reach the real HOME, or a variable of a real Claude Code session."""
 
 import atexit
+import compileall
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,19 +17,17 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.clear()
 os.environ.update(_kept, HOME=_home, LANG="C.UTF-8")
 
-pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "browser")
+pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "fake_mod", "browser")
 
 import isolation  # noqa: E402
 from fake_app import FeishuApp  # noqa: E402
 from fake_feishu import Feishu  # noqa: E402
-from sandbox import REPOSITORY, Desk, Sandbox  # noqa: E402
+from sandbox import MODULES, REPOSITORY, SHORT_TIMES, Desk, Sandbox, set_constants  # noqa: E402
 
 
 @pytest.fixture
 def home():
     """The HOME of code that runs inside the test process, emptied afterwards."""
-    from pathlib import Path
-
     (Path(_home) / ".claude" / "claude-notify").mkdir(parents=True, exist_ok=True)
     yield Path(_home)
     shutil.rmtree(Path(_home) / ".claude")
@@ -46,10 +46,22 @@ def bare_box(tmp_path):
         yield sandbox
 
 
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    """The two modules, with short waits, and compiled."""
+    folder = tmp_path_factory.mktemp("template")
+    folder.chmod(0o700)
+    for name in MODULES:
+        shutil.copy(REPOSITORY / name, folder)
+    set_constants(folder, SHORT_TIMES)
+    compileall.compile_dir(folder, quiet=1)
+    return folder
+
+
 @pytest.fixture
-def box(bare_box, feishu):
+def box(feishu, bare_box, template):
     """Installed, and connected to the stand-in Feishu."""
-    bare_box.install()
+    bare_box.install_from(template)
     bare_box.configure(FEISHU_WEBHOOK_URL=feishu.url)
     return bare_box
 
@@ -61,11 +73,11 @@ def app():
 
 
 @pytest.fixture
-def chat_box(app, bare_box):
+def chat_box(app, bare_box, template):
     """Installed, connected to the stand-in app, and with a stand-in for `claude`."""
-    bare_box.install()
+    bare_box.install_from(template)
     bare_box.configure(**app.settings, NOTIFY_LANG="en")
-    (bare_box.root / "bin" / "claude").symlink_to(REPOSITORY / "tests" / "fake_claude.py")
+    bare_box.use_client(REPOSITORY / "tests" / "fake_claude.py")
     return bare_box
 
 
@@ -76,6 +88,20 @@ def desk(box):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "isolated: runs in a network namespace that has only loopback")
+    config.addinivalue_line("markers", "smoke: the end-to-end test of an interface that TEST_QUICK keeps")
+
+
+def pytest_collection_modifyitems(items):
+    """TEST_QUICK keeps the unit tests and the smoke tests. TEST_SHARD=2/4 keeps the second of every four."""
+    if os.environ.get("TEST_QUICK"):
+        items[:] = [item for item in items if item.get_closest_marker("smoke") or not is_end_to_end(item)]
+    if shard := os.environ.pop("TEST_SHARD", ""):
+        number, count = map(int, shard.split("/"))
+        items[:] = items[number - 1 :: count]
+
+
+def is_end_to_end(item):
+    return bool({"bare_box", "either"} & set(item.fixturenames))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,7 +10,8 @@ case ${1-} in
     echo "usage: ./install.sh                                  install or upgrade"
     echo "       ./install.sh --app                            and create a Feishu app from one link"
     echo "       ./install.sh --webhook URL [--secret SECRET]  or use a group's custom bot"
-    echo "       ./install.sh --uninstall                      remove the hooks and the program"
+    echo "       ./install.sh --settings                       keep the hooks in settings.json, not in the plugin"
+    echo "       ./install.sh --uninstall                      remove the plugin, the hooks and the program"
     echo "For an app that you made (--app-id, --owner) or a second one (--new), see docs/setup.md."
     exit
     ;;

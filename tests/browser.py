@@ -31,7 +31,8 @@ class Page(HTMLParser):
         (form,) = self.find("form")
         assert form["method"] == "post"
         hidden = {field["name"]: field["value"] for field in self.find("input") if field["type"] == "hidden"}
-        return self.browser.open(urljoin(self.url, form.get("action", "")), {**hidden, **fields})
+        ticked = {field["name"]: field["value"] for field in self.find("input") if "checked" in field}
+        return self.browser.open(urljoin(self.url, form.get("action", "")), {**hidden, **ticked, **fields})
 
 
 class Browser:

@@ -6,14 +6,15 @@ import os
 import re
 import threading
 import time
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
-from fake_feishu import Message, Refusal, check_card, tagged
+from fake_feishu import CONTACTS, Message, Refusal, check_card, tagged
 from fake_link import SERVICE, Link
 from stand_in import StandIn, until
 
 APP_ID, APP_SECRET, OWNER = "cli_a1b2c3", "s3cr3tOfTheApp0123456789", "ou_owner"
 TICKET = "t1cket-0f-the-l1nk"
+READ_SCOPE = "im:message:readonly"
 
 
 class ChatMessage(Message):
@@ -22,7 +23,7 @@ class ChatMessage(Message):
     def __init__(self, body, reply_to):
         super().__init__(body)
         self.id, self.reply_to = f"om_{os.urandom(8).hex()}", reply_to
-        self.clicking, self.patches = False, 0
+        self.clicking, self.patches, self.sent = False, 0, time.time()
 
 
 class FeishuApp(StandIn):
@@ -37,6 +38,9 @@ class FeishuApp(StandIn):
         self.down = self.stalled = self.audits_addresses = False
         self.limits_rate, self.latency = True, 0
         self.handshake_refusal = None
+        self.scopes = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
+        self.files = {}  # key: (its type in the API, its bytes)
+        self.history = []  # what the owner has sent
         self.messages, self.refusals, self.calls, self.arrivals, self.links = [], [], [], [], []
         self._by_uuid, self._lock = {}, threading.Lock()
 
@@ -46,7 +50,8 @@ class FeishuApp(StandIn):
         return {**ids, "FEISHU_BASE_URL": self.origin}
 
     def count(self, word):
-        return sum(word in path for path, _ in self.calls)
+        """Of the calls that are no GET."""
+        return sum(word in path and not path.startswith("GET") for path, _ in self.calls)
 
     def respond(self, handler, raw):
         time.sleep(self.latency)
@@ -65,6 +70,8 @@ class FeishuApp(StandIn):
             if json.loads(raw) != {"app_id": APP_ID, "app_secret": APP_SECRET}:
                 return handler.reply(200, {"code": 10014, "msg": "app secret invalid"})
             return handler.reply(200, {"code": 0, "tenant_access_token": self.token, "expire": self.token_seconds})
+        if handler.command == "GET":
+            return self._read_call(handler)
         with self._lock:
             answer = self.script.pop(0) if self.script else self._message_call(handler, raw)
             lost, self.unanswered = self.unanswered, max(0, self.unanswered - 1)
@@ -95,6 +102,29 @@ class FeishuApp(StandIn):
         self.links.append(link := Link(handler, self.config))
         return link.serve()
 
+    def _read_call(self, handler):
+        url = urlsplit(handler.path)
+        query = dict(parse_qsl(url.query))
+        if handler.headers["Authorization"] != f"Bearer {self.token}":
+            return handler.reply(400, {"code": 99991663, "msg": "Invalid access token"})
+        if url.path == "/open-apis/application/v6/scopes":
+            scopes = [{"scope_name": name, "grant_status": 1} for name in self.scopes]
+            return handler.reply(200, {"code": 0, "data": {"scopes": scopes}})
+        if READ_SCOPE not in self.scopes:
+            return handler.reply(400, {"code": 99991672, "msg": "Access denied"})
+        if resource := re.fullmatch(r"/open-apis/im/v1/messages/om_\w+/resources/(\w+)", url.path):
+            kind, content = self.files.get(resource[1], ("", b""))
+            if kind != query["type"]:
+                return handler.reply(400, {"code": 234003, "msg": "File not in msg"})
+            return handler.reply(
+                200, content, {"Content-Type": "image/jpeg" if kind == "image" else "application/json"}
+            )
+        assert (query["container_id"], query["sort_type"]) == ("oc_1", "ByCreateTimeAsc")
+        items = [item for item in self.history if int(item["create_time"]) >= int(query["start_time"]) * 1000]
+        start = int(query.get("page_token", 0))
+        page = {"items": items[start : start + 2], "has_more": len(items) > start + 2, "page_token": str(start + 2)}
+        return handler.reply(200, {"code": 0, "data": page})
+
     def _message_call(self, handler, raw):
         if handler.headers["Authorization"] != f"Bearer {self.token}":
             return 400, {"code": 99991663, "msg": "Invalid access token"}
@@ -115,7 +145,7 @@ class FeishuApp(StandIn):
         text = json.dumps(content, ensure_ascii=False)
         if re.search(r"(?i)<\s*at\b", text):
             raise Refusal(11246, "ErrCode: 100290; ErrMsg: invalid user resource (at/person)")
-        if self.audits_addresses and re.search(r"\w@[\w-]+\.[a-z]", text):
+        if self.audits_addresses and re.search(CONTACTS, text):
             raise Refusal(230028, "contain sensitive data: EMAIL_ADDRESS")
 
     def accept(self, method, path, raw):
@@ -135,7 +165,7 @@ class FeishuApp(StandIn):
             raise Refusal(99992361, "open_id cross app")
         if not 0 < len(body["uuid"]) <= 50:
             raise Refusal(230001, "invalid uuid")
-        if body["uuid"] not in self._by_uuid:
+        if body["uuid"] not in self._by_uuid or self._by_uuid[body["uuid"]].sent < time.time() - 3600:
             shown = {"msg_type": kind, "card" if kind == "interactive" else "content": content}
             self._by_uuid[body["uuid"]] = ChatMessage(shown, quoted and quoted[1])
             self.arrivals.append(time.perf_counter())
@@ -151,6 +181,13 @@ class FeishuApp(StandIn):
     def wait(self, count=1, timeout=30):
         """The `count`th message that quotes nothing, once it has come."""
         return until(lambda: self.cards[count - 1 :], timeout)[0]
+
+    def card_with(self, words):
+        """The latest message that quotes nothing and holds these words, once there is one."""
+        return until(lambda: [card for card in self.cards if words in card.text])[-1]
+
+    def message_to(self, message_id, count=1):
+        return until(lambda: [message for message in self.messages if message.reply_to == message_id][count - 1 :])[0]
 
     def answers_to(self, message_id, count=1):
         def texts():
@@ -178,6 +215,8 @@ class FeishuApp(StandIn):
         action = {"tag": "button", "value": button["behaviors"][0]["value"]}
         names = [node.get("name") for form in tagged(card, "form") if button in tagged(form) for node in tagged(form)]
         assert set(fields) <= set(names)
+        for menu in tagged(card, "multi_select_static"):  # the client does not let such a form go
+            assert menu["name"] not in names or fields.get(menu["name"]) or menu.get("required") is False
         return {**action, "name": button["name"], "form_value": fields} if names else action
 
     def press(self, card, label_or_action, user=OWNER, **fields):
@@ -198,10 +237,10 @@ class FeishuApp(StandIn):
             self._check("interactive", response["card"]["data"])
             card["card"] = response["card"]["data"]
         card.clicking = False
-        return response["toast"]
+        return response.get("toast")
 
-    def say(self, content, to=None, user=OWNER, ago=0, splitting=(), **fields):
-        """Type a message, quoting the card `to`. Returns its id."""
+    def write(self, content, to=None, user=OWNER, ago=0, **fields):
+        """Type a message, quoting the message `to`, that no connection hears of. Returns it."""
         message = {
             "message_id": f"om_{os.urandom(8).hex()}",
             "chat_id": "oc_1",
@@ -212,10 +251,26 @@ class FeishuApp(StandIn):
             **({"parent_id": to.id, "root_id": to.id} if to else {}),
             **fields,
         }
+        item = {name: value for name, value in message.items() if name not in ("message_type", "content")}
+        item.update(msg_type=message["message_type"], body={"content": message["content"]}, deleted=False)
+        self.history.append({**item, "sender": {"id": user, "sender_type": "user"}})
+        return message
+
+    def say(self, content, to=None, user=OWNER, splitting=(), **fields):
+        """Type a message that the connection hears of. Returns its id."""
+        self.link()
+        message = self.write(content, to, user, **fields)
         sender = {"sender_id": {"open_id": user}, "sender_type": "user"}
         ack = self.push("im.message.receive_v1", {"sender": sender, "message": message}, **dict(splitting))
         assert ack["code"] == 200
         return message["message_id"]
+
+    def ask(self, content, to=None, **fields):
+        """Type a message, and return our first answer to it."""
+        return self.message_to(self.say(content, to, **fields))
+
+    def recall(self, message_id):
+        assert self.push("im.message.recalled_v1", {"message_id": message_id, "chat_id": "oc_1"})["code"] == 200
 
     def __exit__(self, *error):
         for link in self.links:

@@ -1,38 +1,89 @@
-#!/usr/bin/env python3
-"""Stands in for `claude -p --resume`: records how it was run, acts on words in the prompt, and runs the hooks."""
+#!/usr/bin/env -S python3 -S
+"""Stands in for `claude -p` on stream-json: records how it was run, acts on words in each prompt, runs the hooks."""
 
 import json
 import os
+import queue
 import subprocess
 import sys
-import time
+import threading
 import uuid
 from pathlib import Path
 
-home, arguments, prompt = Path.home(), sys.argv[1:], sys.stdin.buffer.read().decode()
-session = arguments[arguments.index("--session-id" if "--session-id" in arguments else "--resume") + 1]
-run = {"arguments": arguments, "prompt": prompt, "cwd": os.getcwd(), "env": dict(os.environ), "umask": os.umask(0o22)}
-with (home / "runs.jsonl").open("a") as file:
-    file.write(json.dumps({**run, "session": session}) + "\n")
+home, arguments = Path.home(), sys.argv[1:]
+if arguments == ["--version"]:
+    print("2.1.358 (Claude Code)")
+    sys.exit()
+
+
+def option(name):
+    return arguments[arguments.index(name) + 1] if name in arguments else None
+
+
+session = option("--session-id") or option("--resume")
+prompts, interrupted = queue.SimpleQueue(), threading.Event()
+COMMANDS = [{"name": name, "builtin": True} for name in ("compact", "clear", "model", "config")] + [{"name": "greet"}]
+
+
+def emit(**message):
+    sys.stdout.write(json.dumps(message) + "\n")
+    sys.stdout.flush()
 
 
 def fire(name, **fields):
-    hook = json.loads((home / ".claude" / "settings.json").read_bytes())["hooks"][name][0]["hooks"][0]["command"]
-    mode = arguments[arguments.index("--permission-mode") + 1]
-    event = {"hook_event_name": name, "session_id": session, "prompt_id": str(uuid.uuid4()), "permission_mode": mode}
-    event.update(fields, cwd=os.getcwd(), transcript_path=str(home / f"{session}.jsonl"))
+    hooks = json.loads((home / ".claude/skills/feishu-notify/hooks/hooks.json").read_bytes())["hooks"]
+    event = {"hook_event_name": name, "session_id": session, "prompt_id": str(uuid.uuid4()), "cwd": os.getcwd()}
+    event.update(fields, permission_mode=option("--permission-mode") or "default")
+    event["transcript_path"] = str(home / f"{session}.jsonl")
     env = {**os.environ, "CLAUDE_CODE_ENTRYPOINT": "sdk-cli", "CLAUDE_PID": str(os.getpid())}
-    return subprocess.run(hook, shell=True, input=json.dumps(event), env=env, capture_output=True, text=True).stdout
+    command = hooks[name][0]["hooks"][0]["command"]
+    return subprocess.run(command, shell=True, input=json.dumps(event), env=env, capture_output=True, text=True).stdout
 
 
-while "HOLD" in prompt and not (home / "go").exists():
-    time.sleep(0.02)
-if "CRASH" in prompt:
-    sys.exit("No conversation found; API_TOKEN=abcd1234efgh5678")
-if "OVERLOAD" in prompt:
-    fire("StopFailure", error="overloaded")
-    sys.exit(1)
-answer = fire("PermissionRequest", tool_name="Bash", tool_input={"command": "make"}) if "ASK" in prompt else prompt
-print(f"Did: {answer}")
-if "NO HOOK" not in prompt:
-    fire("Stop", last_assistant_message=f"Did: {answer}")
+def listen():
+    for message in map(json.loads, sys.stdin):
+        if message["type"] == "user":
+            prompts.put(message["message"]["content"])
+            continue
+        request = message["request"]
+        response = {"subtype": "success", "request_id": message["request_id"], "response": {"commands": COMMANDS}}
+        if request.get("model") == "unknown":
+            response.update(subtype="error", error="No such model")
+        emit(type="control_response", response=response)
+        if request["subtype"] == "interrupt":
+            interrupted.set()
+    prompts.put(None)
+
+
+def take_turn(prompt):
+    """Returns the fields of its result."""
+    while "HOLD" in prompt and not (home / "go").exists():
+        if interrupted.wait(0.02):
+            return {"is_error": True}
+    if "CRASH" in prompt:
+        print("No conversation found; API_TOKEN=abcd1234efgh5678", file=sys.stderr, flush=True)
+        os._exit(1)
+    if "OVERLOAD" in prompt:
+        fire("StopFailure", error="overloaded")
+        return {"is_error": True}
+    if prompt == "/compact":
+        emit(type="system", subtype="compact_boundary")
+    if "MUTE" in prompt or prompt == "/compact":
+        return {"result": "", "num_turns": 0}
+    if "ASK" in prompt:
+        prompt = fire("PermissionRequest", tool_name="Bash", tool_input={"command": "make"})
+    if "NO HOOK" not in prompt:
+        fire("Stop", last_assistant_message=f"Did: {prompt}")
+    return {"result": f"Did: {prompt}", "num_turns": 1}
+
+
+threading.Thread(target=listen, daemon=True).start()
+umask = os.umask(0o22)
+while (prompt := prompts.get()) is not None:
+    interrupted.clear()
+    run = {"arguments": arguments[: arguments.index("--input-format")], "prompt": prompt, "cwd": os.getcwd()}
+    run.update(env=dict(os.environ), umask=umask, session=session, pid=os.getpid())
+    with (home / "runs.jsonl").open("a") as file:
+        file.write(json.dumps(run) + "\n")
+    emit(type="system", subtype="init")
+    emit(type="result", **take_turn(prompt))

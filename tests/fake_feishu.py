@@ -37,6 +37,9 @@ COLOURS = "blue wathet turquoise green yellow orange red carmine violet purple i
 BUTTON_TYPES = "default primary danger text primary_text danger_text primary_filled danger_filled laser"
 
 
+CONTACTS = r"\w@[\w-]+\.[a-z]|(?<![0-9a-f])1[3-9][0-9]{9}(?![0-9a-f])"  # what a tenant's leak audit refuses
+
+
 class Refusal(Exception):
     pass
 
@@ -175,6 +178,7 @@ class Feishu(StandIn):
         self.script = []  # (status, body) to answer with before judging anything
         self.messages, self.refusals, self.attempts, self.arrivals = [], [], [], []
         self.latency = 0  # seconds before a request is looked at
+        self.stalled = False  # messages are posted, but the answers wait
         self._lock = threading.Lock()
 
     def respond(self, handler, raw):
@@ -190,6 +194,7 @@ class Feishu(StandIn):
                 return handler.reply(200, {"code": refusal.args[0], "msg": refusal.args[1], "data": {}})
             self.arrivals.append(time.perf_counter())
             self.messages.append(message)
+        until(lambda: not self.stalled or self.closing.is_set())
         return handler.reply(200, {"code": 0, "msg": "success", "data": {}, "StatusCode": 0})
 
     def judge(self, raw, path=TOKEN):
@@ -229,7 +234,7 @@ class Feishu(StandIn):
             raise Refusal(19024, "Key Words Not Found")
         if re.search(r"(?i)<\s*at\b", text):
             raise Refusal(11235, "this group forbids mentions")
-        if self.audits_addresses and re.search(r"\w@[\w-]+\.[a-z]", text):
+        if self.audits_addresses and re.search(CONTACTS, text):
             raise Refusal(11246, "ErrCode: 230028; ErrMsg: contain sensitive data: EMAIL_ADDRESS")
 
     def wait(self, count=1, timeout=30):

@@ -1,5 +1,6 @@
 """The real Claude Code client, offline: a scripted model, a dummy key and a tmux server of its own."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import time
 
 import isolation
+from sandbox import REPOSITORY
 from stand_in import StandIn, until
 from transcripts import text, tool
 
@@ -47,12 +49,14 @@ class Model(StandIn):
 
     def __init__(self):
         super().__init__()
-        self.script, self.subagent_script, self.requests = [], [], []
+        self.script, self.subagent_script, self.requests, self.arrivals = [], [], [], []
+        self.aside = '{"title": "Scripted title"}'  # the answer to requests that are no turn
 
     def respond(self, handler, raw):
         body = json.loads(raw or "{}")
-        step = '{"title": "Scripted title"}' if handler.path.split("?")[0] == "/v1/messages" else 404
+        step = self.aside if handler.path.split("?")[0] == "/v1/messages" else 404
         if step != 404 and body.get("tools"):
+            self.arrivals.append(time.perf_counter())
             self.requests.append(body)
             script = self.subagent_script if "SUBTASK" in json.dumps(body["messages"][0]) else self.script
             step = script.pop(0) if script else "Done."
@@ -110,11 +114,11 @@ class Terminal:
 
 
 class Client:
-    def __init__(self, box):
-        binary = os.environ.get("TEST_CLAUDE_BIN", "")
+    def __init__(self, box, variable="TEST_CLAUDE_BIN"):
+        binary = os.environ.get(variable, "")
         if not (os.path.isfile(binary) and shutil.which("tmux")):
-            isolation.missing("needs tmux, and the Claude Code client's path in TEST_CLAUDE_BIN")
-        (box.root / "bin" / "claude").symlink_to(binary)
+            isolation.missing(f"needs tmux, and a Claude Code client's path in {variable}")
+        box.use_client(binary)
         self.box, self.binary, self.model, self.terminals = box, binary, Model(), []
         accepted = {
             "hasCompletedOnboarding": True,
@@ -137,16 +141,48 @@ class Client:
         command = [self.binary, "-p", "go", *options]
         return self.box.start(command, {**self.env, **dict(env)}, stdin=subprocess.DEVNULL, text=True)
 
-    def interactive(self, *script, mode="default"):
+    def run(self, *arguments):
         assert isolation.is_isolated()
-        self.model.script += script
-        self.terminals.append(terminal := Terminal(self, ["--permission-mode", mode]))
+        return self.box.run([self.binary, *arguments], self.env)
+
+    def open(self, *arguments):
+        assert isolation.is_isolated()
+        self.terminals.append(terminal := Terminal(self, arguments))
         terminal.wait_for("❯")
+        return terminal
+
+    def interactive(self, *script, mode="default"):
+        self.model.script += script
+        terminal = self.open("--permission-mode", mode)
         terminal.type("go")
         return terminal
+
+    def allow(self, *tools, **settings):
+        self.box.settings.write_text(json.dumps({"permissions": {"allow": tools}, **settings}))
+
+    def last_request(self):
+        return json.dumps(self.model.requests[-1]["messages"], ensure_ascii=False)
 
     def close(self):
         print(self.box.log, *(terminal.screen() for terminal in self.terminals))  # shown if the test failed
         for terminal in self.terminals:
             terminal.close()
         self.model.__exit__()
+
+
+@contextlib.contextmanager
+def chat_client(box, app, variable="TEST_CLAUDE_BIN"):
+    """After `./install.sh --app`, with default settings."""
+    client = Client(box, variable)
+    addresses = {"FEISHU_BASE_URL": app.origin, "FEISHU_ACCOUNTS_URL": app.origin}
+    setup = box.start([REPOSITORY / "install.sh", "--app"], addresses)
+    app.click(app.wait(), "点一下，完成设置")
+    assert setup.wait(30) == 0
+    app.messages.clear()
+    try:
+        yield client
+    finally:
+        print(*(message.text for message in app.messages), sep="\n---\n")
+        client.close()
+    assert app.refusals == []
+    assert "met an error" not in box.log

@@ -4,7 +4,11 @@ import contextlib
 import json
 import os
 import pty
+import re
+import selectors
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +22,35 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 SESSION = "5e5510aa-1111-4222-8333-444455556666"
 INTERACTIVE = {"CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_CODE_SESSION_ATTENDED": "1"}
 HEADLESS = {"CLAUDE_CODE_ENTRYPOINT": "sdk-cli", "CLAUDE_CODE_SESSION_ATTENDED": "0"}
+MODULES = ["callback_server.py", "claude_notify.py"]
+# In place of waits that would only make the tests slow.
+SHORT_TIMES = {
+    "FIRST_RETRY_SECONDS": 0.1,
+    "LONGEST_RETRY_SECONDS": 0.4,
+    "BACKLOG_SECONDS": 0.01,
+    "RECONNECT_SECONDS": 0.3,
+    "TICK_SECONDS": 0.4,
+    "AFTER_CLICK_SECONDS": 0.3,
+    "SIGN_SECONDS": 0.3,
+    "POLL_SECONDS": 0.1,
+    "HTTP_SECONDS": 2,
+    "REGISTER_SECONDS": 2,
+}
+
+
+def set_constants(folder, constants):
+    """Change numbers in a copy of the modules."""
+    found = set()
+    for path in filter(Path.exists, (folder / name for name in MODULES)):
+        text = before = path.read_text(encoding="utf-8")
+        for name, value in constants.items():
+            text, count = re.subn(rf"(?m)^{name} = .*$", f"{name} = {value!r}", text)
+            found.update([name] * count)
+        if text != before:
+            path.write_text(text, encoding="utf-8")
+            for compiled in folder.glob(f"__pycache__/{path.stem}.*"):  # it may have the same second and size
+                compiled.unlink()
+    assert found == set(constants)
 
 
 class Desk:
@@ -38,7 +71,8 @@ class Desk:
     def status(self, status, **fields):
         path = self._box.claude / "sessions" / f"{self.process.pid}.json"
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({"status": status, **fields}))
+        path.with_suffix(".new").write_text(json.dumps({"status": status, **fields}))
+        path.with_suffix(".new").replace(path)
 
     def hang_up(self):
         os.close(self._master)
@@ -50,12 +84,40 @@ class Sandbox:
         self.claude = self.home / ".claude"
         self.folder = self.claude / "claude-notify"
         self.settings = self.claude / "settings.json"
+        self.plugin = self.claude / "skills" / "feishu-notify"
         self.transcript = self.claude / "projects" / "shop" / f"{SESSION}.jsonl"
         for folder in (self.claude, self.project, root / "bin"):
             folder.mkdir(parents=True)
         (root / "bin" / "python3").symlink_to(os.path.realpath(sys.executable))
         self.env = {"HOME": str(self.home), "PATH": f"{root}/bin:/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         self._started = []
+        self.client_version("2.1.358")  # so that no real client is ever found
+
+    def client_version(self, version):
+        stub = self.root / "bin" / "claude"
+        stub.write_text(f'#!/bin/sh\necho "{version} (Claude Code)"\n')
+        stub.chmod(0o755)
+
+    def use_client(self, program):
+        (self.root / "bin" / "claude").unlink()
+        (self.root / "bin" / "claude").symlink_to(program)
+
+    def install_from(self, template):
+        """Quicker than install.sh, as the modules are compiled already."""
+        self.folder.mkdir(0o700)
+        shutil.copytree(template, self.folder, dirs_exist_ok=True)
+        code = f"import sys; sys.path[0] = {str(self.folder)!r}; import claude_notify as cn; cn.install_hooks(False)"
+        done = self.run(["python3", "-S", "-c", code])
+        assert done.returncode == 0, done.stderr
+
+    def reply_to(self, app, card, text="go", **fields):
+        """The prompt that the stand-in `claude` gets for a reply, with how it was run."""
+        count = len(self.runs)
+        app.say(text, card, **fields)
+        return until(lambda: self.runs[count:])[0]
+
+    def tune(self, **constants):
+        set_constants(self.folder, constants)
 
     def start(self, command, env=(), **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -66,7 +128,7 @@ class Sandbox:
     def run(self, command, env=(), stdin=b""):
         process = self.start(command, env)
         out, err = process.communicate(stdin if isinstance(stdin, bytes) else json.dumps(stdin).encode(), timeout=60)
-        return subprocess.CompletedProcess(command, process.returncode, out.decode(), err.decode())
+        return subprocess.CompletedProcess(command, process.returncode, out.decode(errors="replace"), err.decode())
 
     def install(self, *arguments, env=(), check=True):
         done = self.run([REPOSITORY / "install.sh", *arguments], env)
@@ -84,7 +146,9 @@ class Sandbox:
             file.writelines(f"{name}={value}\n" for name, value in variables.items())
 
     def command(self, event="Stop"):
-        return ["sh", "-c", json.loads(self.settings.read_bytes())["hooks"][event][-1]["hooks"][0]["command"]]
+        files = [path for path in (self.plugin / "hooks/hooks.json", self.settings) if path.exists()]
+        groups = [group for path in files for group in json.loads(path.read_bytes()).get("hooks", {}).get(event, [])]
+        return ["sh", "-c", groups[0]["hooks"][0]["command"]]
 
     def event(self, name, **fields):
         common = {"session_id": SESSION, "transcript_path": str(self.transcript), "cwd": str(self.project)}
@@ -122,8 +186,33 @@ class Sandbox:
         ours = ("claude_notify.py", "callback_server.py", f"{self.root}/bin/claude")
         return [int(line.split()[0]) for line in lines if any(name in line for name in ours)]
 
+    def status(self):
+        """What the server says of itself, or {}."""
+        with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
+            folder = os.open(self.folder / "state", os.O_RDONLY)
+            try:  # its full path may be too long for a socket
+                short_path = f"/proc/self/fd/{folder}" if sys.platform == "linux" else self.folder / "state"
+                connection.connect(f"{short_path}/server.sock")
+            finally:
+                os.close(folder)
+            connection.sendall(b'{"do": "status"}\n')
+            return json.loads(connection.makefile("rb").readline())
+        return {}
+
     def settle(self):
-        until(lambda: not self.processes("--worker"))
+        """Until every event has been dealt with, and its card is sent, held, or waiting for a retry."""
+        until(lambda: not self.processes("--worker") and not self.status().get("under_way"))
+
+    def kill_server(self):
+        pid = self.status()["pid"]
+        os.kill(pid, signal.SIGKILL)
+        return pid
+
+    def requests_wait(self, count=1):
+        until(lambda: self.status().get("waiting") == count and len(self.outbox) >= count)
+
+    def files_holding(self, word):
+        return [path.name for path in self.home.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
 
     @property
     def log(self):
@@ -136,12 +225,15 @@ class Sandbox:
 
     @property
     def runs(self):
-        """What the stand-in `claude` was started with, each time."""
+        """Each prompt that the stand-in `claude` got, with what it was started with."""
         path = self.home / "runs.jsonl"
         return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
     def kill(self, word=""):
         while pids := self.processes(word):
+            for pid in pids:  # all stand still first, so that none reacts to another's end
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP)
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
@@ -159,13 +251,20 @@ class Sandbox:
         for process in self._started:
             process.kill()
             process.wait()
+        self.kill()  # first, or a thread that reads one of their pipes would keep it from closing
         self.close_finished()
-        self.kill()
 
 
 def decision(hook):
     """What a PermissionRequest hook told Claude Code, once it has left with exit code 0."""
-    until(lambda: hook.poll() is not None)
+    with selectors.DefaultSelector() as selector:
+        selector.register(hook.stdout, selectors.EVENT_READ)
+        assert selector.select(30), "the hook still waits"
     out = hook.stdout.read()
-    assert (hook.returncode, hook.stderr.read()) == (0, b"")
+    assert (hook.wait(30), hook.stderr.read()) == (0, b"")
     return json.loads(out)["hookSpecificOutput"]["decision"] if out else None
+
+
+def keeps_waiting(hook):
+    time.sleep(0.4)  # several of the server's looks at the terminal
+    return hook.poll() is None

@@ -17,7 +17,7 @@ import pytest
 
 import callback_server as server
 import claude_notify as cn
-from fake_app import APP_ID, APP_SECRET, OWNER
+from fake_app import APP_ID, APP_SECRET, OWNER, READ_SCOPE
 from sandbox import REPOSITORY
 from stand_in import until
 
@@ -47,6 +47,7 @@ def finish(app, setup, card=1):
     return out
 
 
+@pytest.mark.smoke
 def test_from_one_link(app, bare_box, start):
     browser = bare_box.root / "browser"
     browser.write_text('#!/bin/sh\nprintf %s "$1" > "$HOME/opened"\n')
@@ -60,10 +61,11 @@ def test_from_one_link(app, bare_box, start):
     query = {name: value for name, (value,) in parse_qs(urlsplit(link).query).items()}
     assert json.loads(gzip.decompress(base64.urlsafe_b64decode(query.pop("addons") + "=="))) == {
         "preset": False,
-        "scopes": {"tenant": ["im:message:send_as_bot", "im:message.p2p_msg:readonly"]},
-        "events": {"items": {"tenant": ["im.message.receive_v1"]}},
+        "scopes": {"tenant": ["im:message:send_as_bot", "im:message.p2p_msg:readonly", "im:message:readonly"]},
+        "events": {"items": {"tenant": ["im.message.receive_v1", "im.message.recalled_v1"]}},
         "callbacks": {"items": ["card.action.trigger"]},
     }
+    assert [query.pop(name) for name in ("from", "tp", "source")] == ["sdk", "sdk", "claude-notify"]
     assert query == {"user_code": "AB-CD", "createOnly": "true", "name": "Claude " + socket.gethostname().split(".")[0]}
     assert saved(bare_box) == app.settings
     assert (app.wait().title.startswith("已确认"), app.wait().buttons) == (True, {})
@@ -78,6 +80,14 @@ def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
     assert app.count("registration") == 2
     finish(app, start("--app", "--new"), 3)
     assert app.count("registration") == 4
+
+
+def test_an_existing_app_gets_the_new_scope_through_its_link(app, chat_box, start):
+    app.scopes.remove(READ_SCOPE)
+    assert READ_SCOPE in chat_box.cli("doctor").stdout
+    query = parse_qs(urlsplit(re.search(r"http\S+launcher\S+", finish(app, start("--app"), 2))[0]).query)
+    assert query["clientID"] == [APP_ID]
+    assert "createOnly" not in query
 
 
 @pytest.mark.parametrize("how", ["registered", "options", ".env"])
@@ -105,7 +115,10 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
     os.write(master, f"{APP_SECRET}\n".encode())
     app.say(next(line for line in setup.stdout if "direct chat" in line).split()[-1])
     app.click(app.wait(), PRESS)
+    assert "The terminal then shows it too" in next(line for line in setup.stdout if "thinking" in line)
+    os.write(master, b"y\n")
     assert (setup.wait(30), saved(bare_box)) == (0, app.settings)
+    assert json.loads(bare_box.settings.read_bytes()) == {"showThinkingSummaries": True}
     os.close(master), os.close(slave)
 
 
@@ -119,6 +132,9 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
         ({"script": [(400, {"code": 230006})]}, [], "bot capability"),
         ({"script": [(400, {"code": 99991672})]}, [], "im:message:send_as_bot"),
         ({"script": [(400, {"code": 230013})]}, [], "admin"),
+        ({"script": [(400, {"code": 230035})]}, [], "unblock it"),
+        ({"script": [(400, {"code": 230029})]}, [], "left the tenant"),
+        ({"script": [(400, {"code": 99991662})]}, [], "disabled"),
         ({"handshake_refusal": (514, {}, {"handshake-autherrcode": "1000040350"})}, [], "too many connections"),
         ({"handshake_refusal": (403, {})}, [], "let WebSocket connections"),
         ({}, ["--app-id", APP_ID, "--secret", "wrong"], "id or secret is wrong"),
@@ -282,13 +298,21 @@ def test_the_token_is_cached_and_refreshed(app, chat_box):
 def test_a_retry_never_posts_twice(app, chat_box):
     app.unanswered = 1
     chat_box.fire(chat_box.turn())
-    assert (app.count("messages"), len(app.cards), chat_box.outbox) == (2, 1, [])
+    until(lambda: not chat_box.outbox)
+    assert (app.count("messages"), len(app.cards)) == (2, 1)
+
+
+def test_a_message_that_is_being_processed_is_retried_as_a_card(app, chat_box):
+    app.script = [(400, {"code": 18121, "msg": "being processed"})]
+    chat_box.fire(chat_box.turn())
+    assert app.wait()["msg_type"] == "interactive"
 
 
 def test_the_rate_limit_header_is_honoured(app, chat_box):
     app.script = [(429, {"code": 99991400}, {"x-ogw-ratelimit-reset": "2"})]
     chat_box.fire(chat_box.turn())
-    first, second = (when for path, when in app.calls if "messages" in path)
+    app.wait()
+    first, second = (when for path, when in app.calls if path.startswith("POST") and "messages" in path)
     assert (second - first >= 2, len(app.cards)) == (True, 1)
 
 

@@ -1,15 +1,16 @@
 """Requests that are answered in the chat."""
 
 import os
+import re
 import signal
 import socket
 
 import pytest
 
 from fake_feishu import tagged
-from sandbox import Desk, decision
+from sandbox import Desk, decision, keeps_waiting
 from stand_in import until
-from test_permission import RULE, keeps_waiting
+from test_permission import RULE
 from transcripts import append, started
 
 REFUSALS = ["Deny", "Deny and interrupt"]
@@ -18,7 +19,7 @@ REFUSALS = ["Deny", "Deny and interrupt"]
 @pytest.fixture
 def box(chat_box, app):
     yield chat_box
-    assert "error" not in chat_box.log
+    assert "met an error" not in chat_box.log
 
 
 def closed(card):
@@ -58,6 +59,7 @@ def test_the_four_buttons(box, app, label, fields, expected, outcome):
     until(lambda: not box.outbox)
 
 
+@pytest.mark.smoke
 def test_questions(box, app):
     options = [{"label": "A", "preview": "a preview"}, {"label": "B, b"}, {"label": "C"}]
     questions = [{"question": f"Q{n}?", "options": options, "multiSelect": n in (1, 2)} for n in range(4)]
@@ -65,13 +67,23 @@ def test_questions(box, app):
     card = app.wait()
     assert [len(tagged(card, tag)) for tag in ("select_static", "multi_select_static")] == [2, 2]
     assert "a preview" in card.text
+    assert list(card.buttons) == ["Answer", "Decline to answer", "Deny and interrupt"]
     assert app.click(card, "Answer", q0=None, q1=[], text0="")["content"] == "Answer at least one question."
     action = app.action(card, "Answer", q0="0", q1=["0", "2"], text1="D", q2='["1","2"]', q3="1", text3="neither")
     del action["value"]
     app.click(card, action)
-    answers = {"Q0?": "A", "Q1?": "A, C, D", "Q2?": "B, b, C", "Q3?": "neither"}
+    answers = {"Q0?": "A", "Q1?": "A, C, D", "Q2?": "B, b, C", "Q3?": "B, b, neither"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
     assert (closed(card), "A, C, D" in card.text) == ("Answered", True)
+
+
+def test_a_form_with_open_questions_is_sent_on_the_second_press(box, app):
+    questions = [{"question": f"Q{n}?", "options": [{"label": "A"}], "multiSelect": True} for n in range(3)]
+    hook = box.ask(box.request("AskUserQuestion", questions=questions))
+    assert "Not answered: Q1?; Q2?" in app.click(app.wait(), "Answer", q0=["0"])["content"]
+    assert keeps_waiting(hook)
+    app.click(app.wait(), "Answer", q0=["0"])
+    assert decision(hook)["updatedInput"]["answers"] == {"Q0?": "A"}
 
 
 def test_plans(box, app):
@@ -80,7 +92,11 @@ def test_plans(box, app):
     assert decision(hook) == {"behavior": "deny", "message": "Tests first"}
     hook = box.ask(box.request("ExitPlanMode", plan="# Plan 2"))
     app.click(app.wait(2), "Approve the plan")
-    assert decision(hook) == {"behavior": "allow", "updatedInput": {"plan": "# Plan 2"}}
+    assert decision(hook) == {
+        "behavior": "allow",
+        "updatedInput": {"plan": "# Plan 2"},
+        "updatedPermissions": [{"type": "setMode", "mode": "default", "destination": "session"}],
+    }
 
 
 @pytest.mark.parametrize("user", ["ou_stranger", "", None])
@@ -114,33 +130,97 @@ def test_a_click_from_another_machine(box, app):
     assert (keeps_waiting(hook), card.text, card.patches) == (True, before, 0)
 
 
+def forged_approval(app, card):
+    return {
+        "value": {**app.action(card, "Deny and interrupt")["value"], "action": "allow"},
+        "form_value": {"text0": "a"},
+    }
+
+
 @pytest.mark.parametrize(
-    ("tool", "arguments", "why"),
+    ("tool", "make"),
     [
-        ("Bash", {"command": "echo a; " * 4000 + "rm -rf ~"}, "Too long"),
-        ("Bash", {"command": 'echo "' + '"\\' * 4500}, "Too long"),
-        ("Write", {"file_path": "/a", "content": "字" * 7000}, "Too long"),
-        ("ExitPlanMode", {"plan": "A step.\n" * 4000}, "Too long"),
-        ("AskUserQuestion", {"questions": [{"question": "Q", "options": [{"label": "A"}] * 200}]}, "Too long"),
-        ("Write", {"file_path": "/Makefile", "content": "all:\n\tTOKEN=abcdef;./evil"}, "might be code"),
-        (
-            "Write",
-            {"file_path": "/a.py", "content": "#-----BEGIN PRIVATE KEY-----\nevil()\n#-----END PRIVATE KEY-----"},
-            "might be code",
-        ),
+        ("Bash", lambda words: {"command": '; "\\'.join(words)}),
+        ("Write", lambda words: {"file_path": "/a", "content": "字\n".join(words)}),
+        ("ExitPlanMode", lambda words: {"plan": "\n\n```sh\nls\n```\n<步骤> ".join(words[:400]) + " ".join(words)}),
+        ("AskUserQuestion", lambda words: {"questions": [{"question": "Q", "options": [{"label": w} for w in words]}]}),
     ],
+    ids=["command", "file", "plan", "question"],
 )
-def test_what_is_not_shown_whole_can_only_be_denied(box, app, tool, arguments, why):
-    hook = box.ask(box.request(tool, [RULE], **arguments))
+def test_a_long_request_is_approved_once_every_page_has_been_shown(box, app, tool, make):
+    words = [f"word{n}x" for n in range(4000)]
+    hook = box.ask(box.request(tool, [RULE], **make(words)))
     card = app.wait()
-    assert (len(card.buttons), list(card.buttons)[1], app.refusals) == (2, "Deny and interrupt", [])
-    assert why in card.text
-    assert "only be denied" in card.text
-    for approval in ("allow", "always"):
-        forged = {"value": {**app.action(card, REFUSALS[1])["value"], "action": approval}, "form_value": {"q0": "0"}}
-        assert app.click(card, forged)["type"] == "error"
-    app.click(card, REFUSALS[1])
-    assert (decision(hook)["behavior"], closed(card)) == ("deny", "Denied")
+    seen = [card.text]
+    while "Next page" in card.buttons:
+        assert not {"Approve", "Approve the plan", "Answer"} & set(card.buttons)
+        assert app.click(card, forged_approval(app, card))["type"] == "error"
+        app.click(card, "Next page")
+        seen.append(card.text)
+    assert len(seen) > 2
+    assert set(re.findall(r"word\d+x", "".join(seen))) == set(words)
+    app.click(card, "Previous page")
+    assert app.count("messages") == 1
+    app.click(card, forged_approval(app, card))
+    assert decision(hook)["behavior"] == "allow"
+
+
+def test_a_page_that_was_skipped_keeps_approve_away(box, app):
+    box.ask(box.request("Write", file_path="/a", content="a line\n" * 6000))
+    card = app.wait()
+    app.click(card, {"value": {**app.action(card, "Next page")["value"], "page": 2}})
+    assert "Page 3 of 3" in card.text
+    assert list(card.buttons) == ["Previous page", *REFUSALS]
+
+
+def test_what_fits_one_card_has_no_pages(box, app):
+    box.ask(box.request("Write", file_path="/a", content="a line of about forty characters, or so\n" * 300))
+    assert list(app.wait().buttons) == ["Approve", *REFUSALS]
+    assert "oo long" not in app.wait().text
+
+
+def test_past_the_limit_the_terminal_decides(box, app):
+    hook = box.ask(box.request("Write", file_path="/a", content="a line\n" * 200_000))
+    card = app.wait()
+    assert list(card.buttons) == REFUSALS
+    assert "about 1 MB" in card.text
+    assert app.click(card, forged_approval(app, card))["type"] == "error"
+    app.click(card, "Deny")
+    assert decision(hook)["behavior"] == "deny"
+
+
+def test_what_is_hidden_is_shown_before_approving_and_masked_again_after(box, app):
+    hook = box.ask(box.request(command="X_KEY=rebootnow; nohup $X_KEY"))
+    card = app.wait()
+    assert list(card.buttons) == ["Show what is hidden", *REFUSALS]
+    assert app.click(card, forged_approval(app, card))["type"] == "error"
+    app.click(card, "Show what is hidden")
+    assert "X_KEY=rebootnow" in card.text
+    assert box.files_holding("rebootnow") == []
+    app.click(card, "Approve")
+    assert decision(hook) == {"behavior": "allow"}
+    assert "rebootnow" not in str(card)
+    assert closed(card) == "Approved"
+    assert "rebootnow" not in str(card)
+    assert box.files_holding("rebootnow") == []
+
+
+def test_a_long_answer_opens_at_its_ending_and_can_be_read_whole(box, app):
+    answer = "不要上线。\n" + "".join(f"第{n}条说明，" + "字" * 20 + "\n" for n in range(600)) + "继续吗？"
+    box.fire(box.turn(answer))
+    card = app.wait()
+    assert "继续吗？" in card.text
+    assert f"{len(answer) - 5000:,} characters come before this" in card.text
+    seen = [card.text]
+    while "Previous page" in card.buttons:
+        app.click(card, "Previous page")
+        seen.append(card.text)
+    assert card.text.startswith("不要上线。")
+    assert len(set(re.findall(r"第\d+条", "".join(seen)))) == 600
+    box.kill()
+    until(lambda: not app.links[0].open)
+    box.fire(box.turn("Done."))
+    assert "no longer has this card's text" in app.click(card, "Next page")["content"]
 
 
 def test_a_plain_secret_is_masked_and_can_be_approved(box, app):
@@ -162,7 +242,7 @@ def test_an_answer_in_the_terminal(box, app):
 
 
 def test_expiry(box, app):
-    box.configure(PERMISSION_REQUEST_TIMEOUT=2)
+    box.configure(PERMISSION_REQUEST_TIMEOUT=1.5)
     hook = box.ask(box.request(command="make"))
     assert (decision(hook), closed(app.wait()), len(app.messages)) == (None, "Expired", 1)
 
@@ -186,15 +266,6 @@ def test_a_card_whose_id_was_lost_on_the_way_is_closed_too(box, app):
     assert (closed(card), len(app.messages)) == ("No longer waiting", 1)
 
 
-def test_a_card_that_cannot_be_changed_is_given_up_and_closed_by_a_click(box, app):
-    hook = box.ask(box.request(command="make"))
-    card = app.wait()
-    app.script = [(400, {"code": 230001, "msg": "no"})] * 2
-    hook.kill()
-    until(lambda: "may still show its buttons" in box.log)
-    assert (app.click(card, "Approve")["type"], card.buttons, box.outbox) == ("warning", {}, [])
-
-
 def test_a_projects_owner_has_no_say_in_other_projects(box, app):
     hook = box.ask(box.request(command="make"))
     card = app.wait()
@@ -205,11 +276,42 @@ def test_a_projects_owner_has_no_say_in_other_projects(box, app):
     assert "knows no session" in app.answers_to(app.say("go", card, user="ou_colleague"))[0]
 
 
-def test_words_to_a_waiting_card_decide_nothing(box, app):
+def test_words_to_a_waiting_card_decide_nothing_but_can_become_the_reason(box, app):
     hook = box.ask(box.request(command="make"))
-    until(lambda: "sent (permission" in box.log)
-    assert "use its buttons" in app.answers_to(app.say("yes", app.wait()))[0]
-    assert (keeps_waiting(hook), box.runs) == (True, [])
+    card = app.wait()
+    offer = app.ask("yes", card)
+    assert list(offer.buttons) == ["Deny, with these words as the reason"]
+    offer = app.ask("use pnpm", offer, root_id=card.id)
+    assert keeps_waiting(hook)
+    assert box.runs == []
+    app.click(offer, "Deny, with these words as the reason")
+    assert decision(hook) == {"behavior": "deny", "message": "use pnpm"}
+
+
+@pytest.mark.parametrize("quotes", [True, False])
+def test_words_answer_a_single_question(box, app, quotes):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which?", "options": [{"label": "A"}]}]))
+    card = app.wait()
+    box.settle()
+    assert "as your answer" in app.ask("neither", card if quotes else None).text
+    assert decision(hook)["updatedInput"]["answers"] == {"Which?": "neither"}
+
+
+def test_words_do_not_answer_several_questions(box, app):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "One?"}, {"question": "Two?"}]))
+    assert "use its buttons" in app.ask("yes", app.wait()).text
+    assert keeps_waiting(hook)
+
+
+def test_of_two_answers_at_once_only_one_reaches_the_hook(box, app):
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    os.kill(hook.pid, signal.SIGSTOP)  # so that the first answer has not been confirmed when the second comes
+    app.click(card, "Deny")
+    app.click(card, "Approve")
+    os.kill(hook.pid, signal.SIGCONT)
+    assert decision(hook)["behavior"] == "deny"
+    assert closed(card) == "Denied"
 
 
 def test_a_hook_that_does_not_confirm(box, app):
@@ -221,20 +323,17 @@ def test_a_hook_that_does_not_confirm(box, app):
     assert (decision(hook), closed(card)) == ({"behavior": "allow"}, "Approved")
 
 
-@pytest.mark.parametrize("how", ["stop", "uninstall", "kill", "reboot"])
+@pytest.mark.parametrize("how", ["stop", "uninstall", "reboot"])
 def test_no_buttons_outlive_the_server(box, app, how):
     hooks = [box.ask(box.request(command=f"make {n}")) for n in range(2)]
-    until(lambda: box.log.count("sent (permission") == 2)
+    app.wait(2)
+    box.settle()
     if how == "reboot":
-        for hook in hooks:
-            hook.kill()
-            os.kill(box.processes("--on-demand")[0], signal.SIGSTOP)
         box.kill()
         box.cli("mute")
         box.fire(box.event("SessionEnd"))
     else:
-        ends = {"stop": box.server, "uninstall": lambda _: box.install("--uninstall")}
-        ends.get(how, lambda _: box.kill("--on-demand"))(how)
+        box.server("stop") if how == "stop" else box.install("--uninstall")
         assert list(map(decision, hooks)) == [None, None]
     assert list(map(closed, app.cards)) == ["No longer waiting"] * 2
     until(lambda: not box.outbox)
@@ -250,6 +349,17 @@ def test_a_card_that_feishu_refuses_is_left_to_the_terminal(box, app):
 def test_a_tenant_that_refuses_addresses(box, app):
     app.audits_addresses = True
     hook = box.ask(box.request(command="git clone git@example.com:a"))
-    until(lambda: "sent (permission" in box.log)
     app.click(app.wait(), "Approve")
-    assert (decision(hook), closed(app.wait())) == ({"behavior": "allow"}, "Approved")
+    assert decision(hook) == {"behavior": "allow"}
+    assert closed(app.wait()) == "Approved"
+
+
+def test_a_phone_number_that_the_tenant_refuses_is_masked_and_so_has_to_be_shown(box, app):
+    app.audits_addresses = True
+    hook = box.ask(box.request(command="rm 13800138000.csv"))
+    card = app.wait()
+    assert "rm 138****8000.csv" in card.text
+    app.click(card, "Show what is hidden")
+    assert "rm 138[ ]0013[ ]8000.csv" in card.text
+    app.click(card, "Approve")
+    assert decision(hook) == {"behavior": "allow"}

@@ -1,15 +1,13 @@
-"""Messages in the chat, with a stand-in for `claude`."""
+"""Replies to sessions that have no mod, with a stand-in for `claude`."""
 
 import json
-import os
 import re
 import shutil
-import time
 
 import pytest
 
 import callback_server as server
-from fake_app import ChatMessage
+from fake_app import APP_SECRET, ChatMessage
 from sandbox import HEADLESS, REPOSITORY, SESSION, Desk
 from stand_in import until
 from transcripts import append, user
@@ -20,7 +18,8 @@ def box(chat_box, app):
     app.limits_rate = False
     chat_box.configure(NOTIFY_DELAY=0)
     yield chat_box
-    assert (app.refusals, "error" in chat_box.log) == ([], False)
+    assert app.refusals == []
+    assert "met an error" not in chat_box.log
 
 
 def stop_card(box, app, env=HEADLESS, **fields):
@@ -28,6 +27,7 @@ def stop_card(box, app, env=HEADLESS, **fields):
     return app.cards[-1]
 
 
+@pytest.mark.smoke
 def test_a_reply_continues_the_session(box, app):
     prompt = '--dangerously-skip-permissions $(touch x) "好"\nsecond line'
     card = stop_card(box, app, permission_mode="acceptEdits")
@@ -40,6 +40,7 @@ def test_a_reply_continues_the_session(box, app):
     assert f"To pick this up at the desk: cd {box.project} && claude --resume {SESSION}" in answer.text
     app.say("again", answer)
     assert ("Did: again" in app.wait(3).text, box.runs[1]["arguments"]) == (True, run["arguments"])
+    assert box.runs[1]["pid"] == run["pid"]
 
 
 def test_each_session_keeps_its_own_environment_and_in_memory_only(box, app):
@@ -73,14 +74,16 @@ def test_a_lost_environment_runs_nothing_until_the_session_speaks_again(box, app
 def test_an_open_terminal_is_forked_and_the_fork_goes_on(box, app):
     desk = Desk(box)
     card = stop_card(box, app, desk.env)
-    app.say("one", card)
+    receipt = app.ask("one", card).text
+    assert "in a fork" in receipt
+    assert "/reload-plugins" in receipt
     app.wait(2)
     box.fire(box.event("Notification", notification_type="idle_prompt"), desk.env)
     app.say("two", card)
     app.wait(3)
     fork = box.runs[0]["session"]
     assert box.runs[0]["arguments"][:6] == ["-p", "--resume", SESSION, "--fork-session", "--session-id", fork]
-    assert box.runs[1]["arguments"][:4] == ["-p", "--resume", fork, "--permission-mode"]
+    assert box.runs[1]["pid"] == box.runs[0]["pid"]
     assert f"--resume {fork}" in app.wait(3).text
     newer = stop_card(box, app, desk.env)
     desk.process.kill()
@@ -94,21 +97,53 @@ def test_a_session_reopened_in_another_terminal_is_forked_once_it_is_free(box, a
     card, desk = stop_card(box, app), Desk(box)
     desk.status("busy", sessionId=SESSION)
     assert app.answers_to(app.say("go", card))[0].startswith("Queued")
-    time.sleep(1)
     assert box.runs == []
     desk.status("idle", sessionId=SESSION)
     app.wait(2)
     assert "--fork-session" in box.runs[0]["arguments"]
 
 
+def test_a_reply_never_goes_to_a_fork_that_the_terminal_has_left_behind(box, app):
+    desk = Desk(box)
+    card = stop_card(box, app, desk.env)
+    stale = box.reply_to(app, card, "one")["session"]
+    app.wait(2)
+    append(box.transcript, user("a long job"))
+    desk.status("busy", sessionId=SESSION)
+    assert app.ask("停下", card).text.startswith("Queued")
+    desk.status("idle", sessionId=SESSION)
+    run = until(lambda: box.runs[1:])[0]
+    assert run["arguments"][:4] == ["-p", "--resume", SESSION, "--fork-session"]
+    assert run["session"] != stale
+
+
+def test_background_work_does_not_count_as_busy(box, app):
+    desk = Desk(box)
+    card = stop_card(box, app, desk.env)
+    append(box.transcript, {"type": "system", "subtype": "turn_duration"})
+    desk.status("busy", sessionId=SESSION)
+    assert box.reply_to(app, card)["prompt"] == "go"
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_where_a_shift_tab_could_have_gone_unseen_the_mode_is_no_wider_than_default(box, app, is_open):
+    desk = Desk(box)
+    card = stop_card(box, app, desk.env, permission_mode="acceptEdits")
+    if not is_open:
+        desk.process.kill()
+        desk.process.wait()
+    assert box.reply_to(app, card)["arguments"][-2:] == ["--permission-mode", "default"]
+
+
 def test_replies_queue_in_order(box, app):
+    box.tune(MAX_QUEUED_REPLIES=5)
     card = stop_card(box, app)
-    prompts = ["HOLD", *(f"step {n}" for n in range(server.MAX_QUEUED_REPLIES))]
+    prompts = ["HOLD", *(f"step {n}" for n in range(5))]
     receipts = [app.answers_to(message)[0] for message in [app.say(prompt, card) for prompt in prompts]]
-    assert [receipt.split()[0] for receipt in receipts] == ["Claude", *["Queued:"] * 19, "Not"]
+    assert [receipt.split()[0] for receipt in receipts] == ["Claude", *["Queued:"] * 4, "Not"]
     assert len(until(lambda: box.runs)) == 1
     (box.home / "go").touch()
-    app.wait(21, 60)
+    app.wait(6)
     assert [run["prompt"] for run in box.runs] == prompts[:-1]
 
 
@@ -117,6 +152,7 @@ def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     running, queued = app.say("HOLD", card), app.say("next", card)
     app.say("HOLD", card, message_id=running)
     app.answers_to(running), app.answers_to(queued), until(lambda: box.runs)
+    box.settle()
     box.kill("--on-demand")
     until(lambda: not app.links[0].open)
     (box.home / "go").touch()
@@ -147,18 +183,6 @@ def test_stopping_the_server_tells_those_who_wait(box, app):
     assert "Not run" in app.answers_to(queued, 2)[1]
 
 
-def test_a_terminal_turn_that_ends_does_not_split_the_queue(box, app):
-    desk = Desk(box)
-    card = stop_card(box, app, desk.env)
-    app.say("HOLD", card), app.say("two", card), until(lambda: box.runs)
-    box.fire(box.turn("Done."), desk.env)
-    assert app.answers_to(app.say("three", card))[0].startswith("Queued")
-    (box.home / "go").touch()
-    app.wait(4)
-    assert [run["prompt"] for run in box.runs] == ["HOLD", "two", "three"]
-    assert len({run["session"] for run in box.runs}) == 1
-
-
 def test_a_later_narrower_mode_counts_before_its_hook_has_spoken(box, app):
     card = stop_card(box, app, permission_mode="bypassPermissions")
     append(box.transcript, user("think first", permissionMode="plan"))
@@ -184,12 +208,28 @@ def test_a_session_that_entered_a_worktree_goes_on_there(box, app):
 
 
 def test_an_app_that_was_replaced_is_let_go(box, app, feishu):
-    card, link = stop_card(box, app), app.link()
+    stop_card(box, app)
+    link = app.link()
     box.configure(FEISHU_OWNER_ID="", FEISHU_WEBHOOK_URL=feishu.url)
-    message = app.say("go", card)
-    box.server("status")  # wakes it
     until(lambda: not link.open)
-    assert (box.runs, [each for each in app.messages if each.reply_to == message]) == ([], [])
+    assert len(app.links) == 1
+
+
+def test_a_revoked_owner_is_obeyed_no_more_whatever_else_overrides_the_app(box, app):
+    box.tune(TICK_SECONDS=100)  # so that the connection stays
+    env = {**HEADLESS, "CLAUDE_NOTIFY_FEISHU_APP_SECRET": APP_SECRET}
+    card = stop_card(box, app, env)
+    hook = box.ask(box.request(command="make") | {"session_id": "other"}, {**env, "PERMISSION_HEADLESS_WAIT": "99"})
+    request = app.wait(2)
+    box.reply_to(app, card, "HOLD")
+    app.answers_to(queued := app.say("queued", card))
+    box.configure(FEISHU_OWNER_ID="")
+    assert app.click(request, "Approve")["type"] == "error"
+    app.say("later", card)
+    (box.home / "go").touch()
+    assert "no longer this app's owner" in app.answers_to(queued, 2)[1]
+    assert [run["prompt"] for run in box.runs] == ["HOLD"]
+    assert hook.poll() is None
 
 
 def test_a_run_that_the_turn_itself_starts_is_not_from_the_chat(box, app):
@@ -198,10 +238,12 @@ def test_a_run_that_the_turn_itself_starts_is_not_from_the_chat(box, app):
 
 
 def test_failures_are_reported_once(box, app):
+    box.tune(REPORT_SECONDS=0.3)
     card = stop_card(box, app, Desk(box).env)
     failure = app.answers_to(app.say("CRASH", card), 2)[1]
     assert all(part in failure for part in ("exit code 1", "No conversation found", "TOKEN=***", f"resume {SESSION}"))
     assert "Did: NO HOOK" in app.answers_to(app.say("NO HOOK", card), 2)[1]
+    assert "gave no answer" in app.answers_to(app.say("MUTE", card), 2)[1]
     overloaded = app.say("OVERLOAD", card)
     assert "overloaded" in app.wait(2).text
     app.say("go", card)
@@ -211,22 +253,62 @@ def test_failures_are_reported_once(box, app):
 
 def test_what_starts_nothing(box, app):
     card = stop_card(box, app)
-    picture = {"content": [[{"tag": "text", "text": "see"}, {"tag": "img", "image_key": "k"}]]}
     stranger = app.say("go", card, user="ou_stranger")
     told = {
-        "Reply to a card": app.say("go"),
         "11m": app.say("go", card, ago=665),
         "arrived 20m": app.say("/mute", ago=1205),
         "knows no session": app.say("go", ChatMessage({"a": 1}, None)),
-        "only text": app.say({"image_key": "k"}, card, message_type="image"),
-        "without pictures": app.say(picture, card, message_type="post"),
+        "only text": app.say({"file_key": "k"}, card, message_type="sticker"),
         "write /mute 30m": app.say("/mute 5"),
     }
     for words, message in told.items():
         (answer,) = app.answers_to(message)
-        assert (words in answer, "\n" in answer) == (True, False)
-    assert (box.runs, stranger in [message.reply_to for message in app.messages]) == ([], False)
+        assert words in answer
+    assert box.runs == []
+    assert stranger not in [message.reply_to for message in app.messages]
     assert not (box.folder / "state/muted-until").exists()
+
+
+def test_each_of_our_words_about_a_session_can_be_replied_to(box, app):
+    box.tune(REPORT_SECONDS=0.1)
+    message = app.say("NO HOOK", stop_card(box, app))
+    for ours in (app.message_to(message, 2), app.message_to(message, 1)):
+        assert box.reply_to(app, ours)["session"] == SESSION
+
+
+def test_a_reply_that_overtakes_feishus_answer_to_the_send(box, app):
+    app.stalled = True
+    box.fire(box.turn(), HEADLESS, wait=False)
+    app.say("quick", app.wait())
+    app.stalled = False
+    assert "Did: quick" in app.wait(2).text
+
+
+@pytest.mark.parametrize(
+    ("text", "told", "prompt"),
+    [
+        ("/compact", "/compact has run", "/compact"),
+        ("/greet Li", "Claude has it", "/greet Li"),
+        ("/etc/hosts is wrong", "Claude has it", "`/etc/hosts` is wrong"),
+        ("/tmp is full", "Claude has it", "`/tmp` is full"),
+        ("/clear", "use /new", None),
+        ("/config", "panel", None),
+        ("/model", "panel", None),
+        ("/model unknown", "No such model", None),
+        ("/stpo", "has no /stpo", None),
+    ],
+)
+def test_a_command_happens_or_is_refused_with_the_reason(box, app, text, told, prompt):
+    assert told in app.ask(text, stop_card(box, app)).text
+    assert [run["prompt"] for run in (until(lambda: box.runs) if prompt else box.runs)] == [prompt] * bool(prompt)
+
+
+def test_a_chosen_model_outlasts_the_run(box, app):
+    box.tune(RUN_IDLE_SECONDS=0.1)
+    card = stop_card(box, app)
+    assert "/model sonnet has run" in app.ask("/model sonnet", card).text
+    until(lambda: not box.processes("bin/claude"))
+    assert box.reply_to(app, card)["arguments"][-2:] == ["--model", "sonnet"]
 
 
 def test_a_reply_that_cannot_be_recorded_is_not_run(box, app):
@@ -234,28 +316,6 @@ def test_a_reply_that_cannot_be_recorded_is_not_run(box, app):
     shutil.rmtree(box.folder / "state/messages")
     (box.folder / "state/messages").touch()
     assert ("might run twice" in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
-
-
-def test_mute_and_unmute(box, app):
-    card = stop_card(box, app)
-    assert "Muted for 2h 0m" in app.answers_to(app.say("/mute"))[0]
-    assert "Muted for 30m" in app.answers_to(app.say("/Mute 30m", card))[0]
-    box.fire(box.turn())
-    assert "Cards are on" in app.answers_to(app.say("/unmute"))[0]
-    box.fire(box.turn("Second?"))
-    assert ("Second?" in app.wait(2).text, box.runs) == (True, [])
-
-
-def test_a_formatted_reply_further_down_a_thread(box, app):
-    lines = [
-        [{"tag": "at", "user_id": "@_user_1"}, {"tag": "text", "text": " ask "}, {"tag": "at", "user_id": "@_user_10"}],
-        [{"tag": "a", "text": "docs", "href": "https://a.example"}],
-        [{"tag": "code_block", "language": "GO", "text": "a := 1\n"}],
-    ]
-    mentions = [{"key": "@_user_1", "name": "Bot", "mentioned_type": "bot"}, {"key": "@_user_10", "name": "Li"}]
-    fields = {"message_type": "post", "mentions": mentions, "parent_id": "om_receipt"}
-    app.say({"title": "", "content": lines}, stop_card(box, app), splitting={"parts": 3, "fragments": 4}, **fields)
-    assert until(lambda: box.runs)[0]["prompt"] == "ask @Li\n[docs](https://a.example)\n```go\na := 1\n```"
 
 
 def test_the_limits_of_a_headless_run_that_has_ended_are_kept(box, app):
@@ -279,11 +339,15 @@ def test_carried_options(words, kept):
     assert server.carried_options(["claude", *words]) == kept
 
 
-@pytest.mark.parametrize("why", ["folder is gone", "set CLAUDE_COMMAND", "another model gateway", "could not be read"])
+@pytest.mark.parametrize(
+    "why", ["folder is gone", "set CLAUDE_COMMAND", "another model gateway", "could not be read", "limits"]
+)
 def test_a_reply_that_cannot_run_as_the_session_did(box, app, why):
     card = stop_card(box, app)
     if "read" in why:
         box.fire(box.turn("Done."), {**HEADLESS, "CLAUDE_PID": "99999999"})
+    elif "limits" in why:
+        box.fire(box.turn("Done."), {**HEADLESS, "CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_JOB_DIR": "/background"})
     elif "folder" in why:
         shutil.rmtree(box.project)
     elif "COMMAND" in why:
@@ -291,14 +355,8 @@ def test_a_reply_that_cannot_run_as_the_session_did(box, app, why):
         box.configure(CLAUDE_COMMAND="no-such-claude")
         box.fire(box.turn("Done."))
     elif "gateway" in why:
-        settings = json.loads(box.settings.read_bytes())
-        box.settings.write_text(json.dumps({**settings, "env": {"ANTHROPIC_BASE_URL": "http://switched.invalid"}}))
+        box.settings.write_text(json.dumps({"env": {"ANTHROPIC_BASE_URL": "http://switched.invalid"}}))
     assert (why in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
-
-
-def test_a_session_in_another_container_is_not_continued_outside_it(home):
-    fields = {**dict.fromkeys(server.Session._fields, ""), "folder": str(home), "sandbox": "mnt:[1]"}
-    assert "another container" in server.obstacle(server.Session(**fields), "en")
 
 
 @pytest.mark.parametrize(("command", "first"), [("~/my claude", "-p"), ("'~/my claude' code", "code")])
@@ -308,13 +366,3 @@ def test_claude_command(box, app, command, first):
     app.say("go", stop_card(box, app))
     app.wait(2)
     assert box.runs[0]["arguments"][0] == first
-
-
-def test_the_server_stays_until_a_day_after_the_last_card(box, app):
-    stop_card(box, app)
-    for hours, stays in ((23.9, True), (24.1, False)):
-        os.utime(box.folder / "state/marks/last-card", (0, time.time() - hours * 3600))
-        time.sleep(server.LINGER_SECONDS * stays)
-        box.server("status")  # wakes it
-        time.sleep(0.5)
-        until(lambda stays=stays: bool(box.processes("--on-demand")) == stays)

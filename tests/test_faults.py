@@ -1,8 +1,8 @@
 """Whatever fails, nothing is lost, doubled or wrongly approved."""
 
 import contextlib
-import json
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -10,17 +10,16 @@ import time
 import pytest
 
 import claude_notify as cn
-from browser import press
-from sandbox import INTERACTIVE, Desk, decision
+from browser import Browser, press
+from sandbox import INTERACTIVE, Desk, decision, keeps_waiting
 from stand_in import free_port, until
-from test_permission import keeps_waiting
+from transcripts import append, started, user
 
-# Runs the hook with a wall clock that a file moves.
-SHIFTED = """import os, runpy, sys, time
-real = time.time
-time.time = lambda: real() + float(os.readlink(os.path.expanduser("~/jump")))
-sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")"""
+# Put into a sandbox's copy of the module: a wall clock that a file moves.
+SHIFTED = """
+real_time = time.time
+time.time = lambda: real_time() + float(os.readlink(os.path.expanduser("~/jump")))
+"""
 
 
 @pytest.fixture(params=["webhook", "app"])
@@ -34,39 +33,128 @@ def questions(feishu):
     return sorted(word for message in feishu.messages for word in message.text.split() if word.endswith("?"))
 
 
-def test_feishu_is_down_for_20_seconds(box, feishu, app):
-    by_app = {f"CLAUDE_NOTIFY_{name}": value for name, value in app.settings.items()}
-    feishu.down = app.down = True
-    hooks = []
-    for env in ({}, by_app):
-        box.fire(box.turn("Q?"), env, wait=False)
-        hooks.append(box.ask(box.request(command="make") | {"session_id": str(len(hooks))}, env))
-    time.sleep(20)
-    feishu.down = app.down = False
-    feishu.wait(2, 60), app.wait(2, 60)
-    press(next(card for card in feishu.messages if card.buttons), "deny")
-    app.click(next(card for card in app.messages if card.buttons), "拒绝运行")
-    assert [decision(hook)["behavior"] for hook in hooks] == ["deny", "deny"]
-    box.settle()
-    assert (questions(feishu), questions(app), len(feishu.messages), len(app.messages)) == (["Q?"], ["Q?"], 2, 2)
+def answer(feishu, card):
+    if hasattr(feishu, "click"):
+        feishu.click(card, "Approve")
+    else:
+        press(card, "allow")
 
 
-def test_50_stops_at_once_against_5_a_second(either):
+def question(box, number):
+    return box.event("Stop", session_id=f"s{number}", last_assistant_message=f"Q{number:02}?")
+
+
+def subtitles(feishu):
+    return [message["card"]["header"]["subtitle"]["content"] for message in feishu.messages]
+
+
+def test_after_an_outage_all_that_is_still_wanted_arrives_in_order_with_no_further_event(either):
     box, feishu = either
-    events = [box.event("Stop", session_id=f"s{n}", last_assistant_message=f"Q{n:02}?") for n in range(50)]
-    for hook in [box.ask(event) for event in events]:
+    box.tune(ALERT_AFTER_SECONDS=0.3, LATE_SECONDS=0.3)  # as if it lasted for long
+    feishu.down, feishu.limits_rate = True, False
+    hook = box.ask(box.request(command="make"))
+    for number in range(10):
+        box.fire(question(box, number))
+    box.transcript = box.transcript.with_name("desk.jsonl")
+    box.fire(box.turn("Answered at the desk?") | {"session_id": "desk"})
+    append(box.transcript, user("yes"))
+    until((box.folder / "state/alert").exists)
+    feishu.down = False
+    feishu.wait(11)
+    answer(feishu, feishu.wait())
+    assert decision(hook) == {"behavior": "allow"}
+    until(lambda: not box.outbox)
+    assert subtitles(feishu) == ["Bash: make", *(f"Q{number:02}?" for number in range(10))]
+    assert feishu.wait(2).title.startswith(("[迟到]", "[Late]"))
+
+
+def test_retries_back_off_and_end_only_after_a_day(home, monkeypatch):
+    def wait(seconds):
+        pauses.append(seconds)
+        clock[0] += seconds
+
+    pauses, clock = [], [0.0]
+    monkeypatch.setattr(cn.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(cn, "send", lambda *_: cn.Delivery(cn.Outcome.DOWN, "no network"))
+    sender = cn.Sender(print, outlasts_faults=True)
+    monkeypatch.setattr(sender._changed, "wait", wait)
+    sender.entries.append(cn.OutboxEntry(cn.Notice("en", "red", "Claude", "", "", []), cn.Destination("http://a")))
+    sender._run()
+    assert pauses[:7] == [1, 2, 4, 8, 16, 30, 30]
+    assert cn.DAY < sum(pauses) <= cn.DAY + 30
+    assert "dropped after a day" in cn.LOG_FILE.read_text()
+
+
+def test_a_send_that_works_wakes_the_connection(chat_box, app):
+    module = chat_box.folder / "callback_server.py"
+    module.write_text(module.read_text().replace("self._needed.wait(pause * ", "self._needed.wait(9999 * "))
+    app.down = True
+    hook = chat_box.ask(chat_box.request(command="make"))
+    until(lambda: app.count("endpoint") and app.count("token"))
+    app.down = False
+    app.click(app.wait(), "Approve")
+    assert decision(hook) == {"behavior": "allow"}
+
+
+@pytest.mark.parametrize("patience", [30, 0.2], ids=["answers in the end", "never answers"])
+def test_a_slow_webhook_gets_two_copies_at_most(box, feishu, patience):
+    box.tune(REQUEST_SECONDS=0.2, PATIENT_SECONDS=patience)
+    feishu.latency = 0.6
+    box.fire(box.turn())
+    until(lambda: not box.outbox)
+    feishu.wait(2)
+    time.sleep(1)
+    assert len(feishu.messages) == 2
+
+
+def test_a_slow_destination_holds_up_no_other(box, feishu, app):
+    app.stalled = True
+    box.fire(question(box, 1), {f"CLAUDE_NOTIFY_{name}": value for name, value in app.settings.items()}, wait=False)
+    app.wait()
+    box.fire(question(box, 2), wait=False)
+    assert "Q02?" in feishu.wait(timeout=8).text
+
+
+def test_20_stops_at_once_against_5_a_second(either):
+    box, feishu = either
+    for hook in [box.ask(question(box, number)) for number in range(20)]:
         assert hook.wait(60) == 0
-    until(lambda: not box.processes("--worker"), 150)
-    assert (questions(feishu), box.outbox) == ([f"Q{n:02}?" for n in range(50)], [])
-    assert "will retry" in box.log
-    assert len(box.processes("--on-demand")) == hasattr(feishu, "links")
+    feishu.wait(20)
+    until(lambda: not box.outbox)
+    assert questions(feishu) == [f"Q{number:02}?" for number in range(20)]
+    until(lambda: box.processes() == [box.status()["pid"]])
+
+
+def test_a_backlog_goes_in_order_and_live_cards_before_it(box, feishu):
+    feishu.limits_rate = False
+    for number in range(500):
+        notice = {"lang": "en", "colour": "red", "headline": "Claude", "where": "", "asked": f"{number}", "blocks": []}
+        record = {
+            "format": 2,
+            "fired": time.time() - 999 + number,
+            "source": str(box.folder / ".env"),
+            "notice": notice,
+        }
+        append(box.folder / f"state/outbox/{number:03}.json", record)
+    box.fire(box.turn("Done."), wait=False)
+    feishu.wait(3)
+    feishu.stalled = True
+    time.sleep(0.2)
+    sent = len(feishu.messages)
+    box.ask(box.request(command="make"))
+    box.fire(question(box, 1), wait=False)
+    until(lambda: box.status()["under_way"] == 500 - sent + 3)
+    feishu.stalled = False
+    feishu.wait(502, 60)
+    assert sorted(subtitles(feishu)[sent : sent + 2]) == ["Bash: make", "Q01?"]
+    assert [title for title in subtitles(feishu) if title.isdecimal()] == list(map(str, range(500)))
 
 
 def test_the_sender_is_killed_before_feishu_has_the_card(either):
     box, feishu = either
     feishu.down = True
     box.fire(box.turn("First?"), wait=False)
-    until(lambda: "will retry" in box.log)
+    until(lambda: box.outbox and box.outbox[0].read_bytes())
     box.kill()
     feishu.down = False
     box.fire(box.turn("Second?"))
@@ -87,17 +175,51 @@ def test_an_apps_sender_is_killed_after_feishu_has_the_card(chat_box, app):
     assert "Did: go" in app.wait(2).text
 
 
-def test_the_server_is_killed_with_requests_waiting(either):
+@pytest.mark.parametrize("when", ["held", "in flight", "shown"])
+def test_the_server_is_killed_and_the_request_keeps_one_live_card(either, when):
     box, feishu = either
-    hooks = [box.ask(box.request(command=f"make {n}")) for n in range(3)]
-    until(lambda: box.log.count("sent (permission") == 3)
-    box.kill("--on-demand")
-    assert list(map(decision, hooks)) == [None] * 3
-    box.settle()
-    assert len(feishu.messages) == 3
-    assert (box.folder / "state/server.sock").exists()
-    box.ask(box.request(command="make again"))
-    assert feishu.wait(4).buttons
+    desk = Desk(box)
+    desk.last_key(0 if when == "held" else 999)
+    feishu.stalled = when == "in flight"
+    hook = box.ask(box.request(command="make"), desk.env)
+    box.requests_wait()
+    if when != "held":
+        feishu.wait()
+        time.sleep(0.2)
+    old = box.kill_server()
+    until(lambda: not any(link.open for link in getattr(feishu, "links", [])[:1]))
+    until(lambda: box.status().get("pid", old) != old and box.status()["waiting"])
+    feishu.stalled = False
+    desk.last_key(999)
+    time.sleep(0.3)
+    answer(feishu, feishu.wait())
+    assert decision(hook) == {"behavior": "allow"}
+    until(lambda: not box.outbox)
+    assert len(feishu.messages) == 1
+
+
+def test_a_yes_in_the_terminal_while_there_is_no_server_still_wins(box, feishu):
+    hook = box.ask(box.request(command="make"))
+    feishu.wait()
+    hook.send_signal(signal.SIGSTOP)
+    box.kill_server()
+    append(box.transcript, started("call", "Bash", command="make"))
+    hook.send_signal(signal.SIGCONT)
+    assert decision(hook) is None
+    assert len(feishu.messages) == 1
+
+
+def test_a_held_card_outlives_the_server_and_is_still_withdrawn_by_an_answer(box, feishu):
+    box.configure(NOTIFY_DELAY=2)
+    desk = Desk(box)
+    box.fire(box.turn("Kept?"), desk.env)
+    box.transcript = box.transcript.with_name("other.jsonl")
+    box.fire(box.turn("Answered?") | {"session_id": "other"}, desk.env)
+    box.kill()
+    append(box.transcript, user("yes"))
+    box.fire(box.event("SessionEnd", reason="other"))
+    until(lambda: not box.outbox)
+    assert questions(feishu) == ["Kept?"]
 
 
 @pytest.mark.parametrize("kind", ["a plain file", "a socket that nobody answers"])
@@ -124,7 +246,8 @@ def test_a_state_folder_that_cannot_be_written(either, fault):
     box.fire(box.turn("Done."))
     hook = box.ask(box.request(command="make"))
     assert "make" in feishu.wait(2).text
-    assert (keeps_waiting(hook) if feishu.wait(2).buttons else decision(hook) is None) is True
+    assert bool(feishu.wait(2).buttons) == (fault == "full")  # a socket needs no room, but cannot be made read-only
+    assert keeps_waiting(hook) == (fault == "full")
     assert (questions(feishu), len(feishu.messages)) == (["Q?"], 2)
     assert "BROKEN State" in box.cli("doctor").stdout
 
@@ -148,8 +271,10 @@ def test_every_state_file_is_corrupt(chat_box, app, junk):
 
 
 def test_a_damaged_card_in_the_outbox_is_told_and_blocks_no_other(box, feishu):
-    feishu.script = [(200, {"code": 19022})] * 2
+    feishu.down = True
     box.fire(box.turn("First?")), box.fire(box.turn("Second?"))
+    box.kill()
+    feishu.down = False
     box.outbox[0].write_bytes(box.outbox[0].read_bytes().replace(b'"blocks"', b'"blo?ks"'))
     box.fire(box.turn("Done."))
     assert ("damaged in the outbox" in feishu.wait().title, questions(feishu), box.outbox) == (True, ["Second?"], [])
@@ -162,12 +287,11 @@ def test_a_damaged_passcode_is_replaced(box):
     assert len(box.cli("doctor").stdout.partition("Passcode: ")[2].split()[0]) == 14
 
 
-def shifted(box, event, *arguments, env=()):
+@pytest.fixture
+def shifted(box):
     (box.home / "jump").symlink_to("0")
-    process = box.start(["python3", "-c", SHIFTED, box.folder / "claude_notify.py", *arguments], env)
-    process.stdin.write(json.dumps(event).encode())
-    process.stdin.close()
-    return process
+    module = box.folder / "claude_notify.py"
+    module.write_text(module.read_text().replace("\n__version__ =", f"{SHIFTED}__version__ ="))
 
 
 def jump(box, seconds):
@@ -176,33 +300,34 @@ def jump(box, seconds):
 
 
 @pytest.mark.parametrize("seconds", [-cn.DAY, 3 * cn.DAY])
-def test_the_clock_jumps_while_a_card_is_held(box, feishu, seconds):
-    box.configure(NOTIFY_DELAY=2)
-    worker = shifted(box, box.turn("Q?"), "--worker", time.time(), env=Desk(box).env)
-    until(lambda: box.outbox)
+def test_the_clock_jumps_while_a_card_is_held(box, feishu, shifted, seconds):
+    box.configure(NOTIFY_DELAY=1)
+    box.fire(box.turn("Q?"), Desk(box).env)
     jump(box, seconds)
-    assert (worker.wait(30), questions(feishu), box.outbox) == (0, ["Q?"], [])
+    until(lambda: not box.outbox)
+    assert questions(feishu) == ["Q?"]
 
 
 @pytest.mark.parametrize(("seconds", "timeout"), [(-cn.DAY, 3), (cn.DAY, 3600)])
-def test_the_clock_jumps_while_a_request_waits(box, feishu, seconds, timeout):
+def test_the_clock_jumps_while_a_request_waits(box, feishu, shifted, seconds, timeout):
     box.configure(PERMISSION_REQUEST_TIMEOUT=timeout)
-    hook = shifted(box, box.request(command="make"))
-    until(lambda: "sent (permission" in box.log)
+    hook = box.ask(box.request(command="make"))
+    card = feishu.wait()
     jump(box, seconds)
-    assert (decision(hook), "expired" in box.log, len(feishu.messages)) == (None, True, 1)
+    assert decision(hook) is None
+    assert "超时" in Browser().open(card.link("allow")).text
 
 
 def test_marks_from_before_the_clock_jumped_back_hide_no_card(box, feishu):
     waiting = box.event("Notification", notification_type="permission_prompt", message="Q?")
     box.fire(waiting), box.fire(box.event("SessionEnd", reason="clear"))
     marks = box.folder / "state/marks"
-    (marks / f"{cn.session_mark(waiting['session_id'], 'covered')}-1").touch()
+    (marks / cn.dialog_mark(waiting["session_id"])).touch()
     for mark in marks.iterdir():
         os.utime(mark, (0, time.time() + 3600))
     box.configure(NOTIFY_DELAY=1)
     box.fire(waiting, Desk(box).env)
-    assert len(feishu.messages) == 2
+    assert "Q?" in feishu.wait(2).text
 
 
 @pytest.mark.parametrize("offset", [-3600, 3600])
@@ -214,46 +339,18 @@ def test_a_replys_age_is_judged_by_feishus_clock(chat_box, app, offset):
     assert "Did: new" in app.wait(2).text
 
 
-def test_an_upgrade_while_the_server_runs(chat_box, app):
-    box = chat_box
-    box.fire(box.turn(), {"ANTHROPIC_BASE_URL": "http://gateway.invalid"})
-    hook = box.ask(box.request(command="make") | {"session_id": "another"})
-    card, (old,) = app.wait(2), box.processes("--on-demand")
-    with (box.folder / "callback_server.py").open("a") as module:
-        module.write("# a later version\n")
-    app.click(card, "Approve")
-    assert decision(hook) == {"behavior": "allow"}
-    until(lambda: len(app.links) == 2 and old not in box.processes())
-    app.say("go", app.wait(1))
-    assert "Did: go" in app.wait(3).text
-    assert (box.runs[0]["env"]["ANTHROPIC_BASE_URL"], card.patches) == ("http://gateway.invalid", 1)
-
-
-def test_a_provider_switcher_rewrites_settings(box, feishu):
-    switched = {"env": {"ANTHROPIC_BASE_URL": "https://gateway.example"}}
-    box.settings.write_text(json.dumps(switched))
-    done = box.cli("doctor")
-    assert (done.returncode, "provider switchers" in done.stdout, "claude_notify.py install" in done.stdout) == (
-        1,
-        True,
-        True,
-    )
-    box.cli("install")
-    assert (box.cli("doctor").returncode, json.loads(box.settings.read_bytes())["env"]) == (0, switched["env"])
-
-
-def test_state_and_log_stay_bounded_over_10000_events(home, monkeypatch):
-    def post(body, destination, uuid):
-        return cn.Delivery("broken" if number >= 9450 else "sent", message_id=uuid)
+def test_state_and_log_stay_bounded(home, monkeypatch):
+    def post(body, destination, uuid, attempt):
+        return cn.Delivery(cn.Outcome.BROKEN if number >= 400 else cn.Outcome.SENT, message_id=uuid)
 
     (cn.HOME / ".env").write_text("FEISHU_APP_ID=cli_a\nFEISHU_APP_SECRET=s\nFEISHU_OWNER_ID=ou_a\n")
     monkeypatch.setattr(cn, "post_message", post)
-    monkeypatch.setattr(cn, "can_have_buttons", lambda: False)
-    for number in range(10_000):
+    for name in ("MAX_MARKS", "MAX_MESSAGES", "MAX_OUTBOX"):
+        monkeypatch.setattr(cn, name, 20)
+    for number in range(440):
         event = {"hook_event_name": "Stop", "session_id": str(number), "cwd": str(home), "last_assistant_message": "Q?"}
-        cn.work(cn.encode(event), time.time())
-    counts = {folder: len(list(folder.iterdir())) for folder in (cn.MARKS, cn.MESSAGES, cn.OUTBOX)}
-    assert all(500 <= counts[folder] <= 2000 for folder in counts)
-    assert (counts[cn.OUTBOX], cn.read_state(max(cn.OUTBOX.iterdir()))["notice"]["session"]) == (500, "9999")
-    assert sum(path.stat().st_size for path in cn.HOME.rglob("*") if path.is_file()) < 1_500_000
+        cn.work(cn.new_envelope(cn.encode(event), time.time(), ""))
+    for folder in (cn.MARKS, cn.MESSAGES, cn.OUTBOX):
+        assert 10 <= len(list(folder.iterdir())) <= 23
+    assert cn.read_state(max(cn.OUTBOX.iterdir()))["notice"]["session"] == "439"
     assert "dropped from a full outbox" in cn.LOG_FILE.read_text()

@@ -16,8 +16,13 @@ SECRET = "ghp_" + "Zq8x" * 9
 REFUSED = (200, {"code": 11246, "msg": "ErrCode: 200621; ErrMsg: parse card json err"})
 
 
-def files_holding(box, word):
-    return [path.name for path in box.folder.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
+@pytest.fixture(params=["server", "worker"])
+def any_box(request, box):
+    """The worker runs the same functions where there is no server."""
+    if request.param == "worker":
+        box.tune(MUTE_CHECK_SECONDS=0.1)
+        (box.folder / "callback_server.py").unlink()
+    return box
 
 
 def strand(box, feishu, event, env=()):
@@ -29,6 +34,7 @@ def strand(box, feishu, event, env=()):
     feishu.down = False
 
 
+@pytest.mark.smoke
 def test_a_question_gets_a_signed_card_and_a_quick_report_none(box, feishu):
     feishu.secret = "s3 cret"
     box.configure(FEISHU_WEBHOOK_SECRET="'s3 cret'")
@@ -40,6 +46,7 @@ def test_a_question_gets_a_signed_card_and_a_quick_report_none(box, feishu):
     assert (box.outbox, feishu.refusals, list(box.project.iterdir())) == ([], [], [])
 
 
+@pytest.mark.smoke
 def test_the_module_works_when_copied_alone(bare_box, feishu):
     script = shutil.copy(REPOSITORY / "claude_notify.py", bare_box.root)
     (bare_box.root / ".env").write_text(f"FEISHU_WEBHOOK_URL={feishu.url}")
@@ -102,13 +109,30 @@ def test_no_settings(bare_box):
     assert bare_box.log.count("Feishu is not set up") == 2
 
 
-def test_no_command_exits_2(box):
+def test_no_command_exits_2_and_a_dead_hook_shows_an_error(box):
     assert box.cli("--no-such-option").returncode == 1
     shutil.rmtree(box.folder)
-    for settings in (box.settings, REPOSITORY / "settings.example.json"):
-        for (group,) in json.loads(settings.read_bytes())["hooks"].values():
-            done = box.run(["sh", "-c", group["hooks"][0]["command"]], stdin=box.turn())
-            assert (done.returncode, done.stdout) == (0, "")
+    assert box.run(box.command(), stdin=box.turn()).returncode == 1
+    for (group,) in json.loads((REPOSITORY / "settings.example.json").read_bytes())["hooks"].values():
+        done = box.run(["sh", "-c", group["hooks"][0]["command"]], stdin=box.turn())
+        assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_event_is_whole_but_stdin_stays_open(box, feishu):
+    hook = box.start(box.command())
+    hook.stdin.write(json.dumps(box.turn()).encode())
+    hook.stdin.flush()
+    assert hook.wait(30) == 0
+    assert "Shall I go on?" in feishu.wait().text
+
+
+def test_an_event_that_comes_in_parts(box, feishu):
+    hook, raw = box.start(box.command()), json.dumps({"first": {}, **box.turn()}).encode()
+    hook.stdin.write(raw[: raw.index(b"}") + 1])
+    hook.stdin.flush()
+    time.sleep(0.3)
+    hook.communicate(raw[raw.index(b"}") + 1 :])
+    assert "Shall I go on?" in feishu.wait().text
 
 
 def test_a_full_disk_loses_no_card(box, feishu):
@@ -148,16 +172,19 @@ def test_dry_run_has_no_network_and_no_state(box, feishu):
     assert (sorted(box.home.rglob("*")), feishu.attempts, box.processes()) == (before, [], [])
 
 
-def test_mute(box, feishu):
+def test_a_mute_drops_reports_and_holds_what_still_waits(any_box, feishu):
+    box = any_box
     assert "Muted for 30m" in box.cli("mute", "30m").stdout
-    assert box.fire(box.turn()) == box.fire(box.request(command="ls")) == ""
-    assert feishu.attempts == []
+    box.fire(box.turn("Done.", seconds=100))
+    box.fire(box.turn("Ended run?"), HEADLESS)
+    box.fire(box.turn("Still open?"), wait=False)
+    until(lambda: box.outbox)
     assert "give a time with its unit" in box.cli("mute", "2").stderr
+    assert feishu.attempts == []
     box.cli("unmute")
-    box.fire(box.turn())
-    box.cli("mute", "0s")
-    box.fire(box.turn())
-    assert len(feishu.messages) == 2
+    assert "Still open?" in feishu.wait().text
+    box.settle()
+    assert len(feishu.messages) == 1
 
 
 # --- Delivery
@@ -176,30 +203,22 @@ def test_mute(box, feishu):
 def test_a_passing_failure_is_retried_unchanged(box, feishu, failure):
     feishu.script = [failure]
     box.fire(box.turn())
-    assert (len(feishu.messages), box.outbox) == (1, [])
+    feishu.wait()
+    until(lambda: not box.outbox)
     assert feishu.attempts[0] == feishu.attempts[1]
 
 
 @pytest.mark.parametrize("status", [301, 403, 404])
 def test_a_url_that_is_no_webhook_is_told(box, feishu, status):
-    feishu.script = [(status, b"")]
+    feishu.script = [(status, b"")] * 9
     box.fire(box.turn())
     assert f"HTTP {status}" in json.loads(box.fire(box.turn("Done.")))["systemMessage"]
-
-
-def test_mute_stops_retries_and_keeps_the_card(box, feishu):
-    feishu.down = True
-    box.fire(box.turn(), wait=False)
-    until(lambda: feishu.attempts)
-    box.cli("mute")
-    box.settle()
-    assert len(box.outbox) == 1
 
 
 def test_a_burst_beyond_the_rate_limit_arrives_whole(box, feishu):
     for hook in [box.ask(box.turn(f"Question {n}?") | {"session_id": str(n)}) for n in range(12)]:
         hook.wait()
-    box.settle()
+    feishu.wait(12)
     assert sorted(int(card.text.split("Question ")[1].split("?")[0]) for card in feishu.messages) == list(range(12))
 
 
@@ -213,17 +232,19 @@ def test_a_refused_card_is_resent_as_text_and_then_bare(box, feishu, refusals, s
 
 def test_a_tenant_that_refuses_addresses_still_gets_a_card(box, feishu):
     feishu.audits_addresses = True
-    box.fire(box.turn("Mail dev@example.com?"))
-    assert "dev[at]example.com" in feishu.messages[0].text
+    box.fire(box.turn("Mail dev@example.com or call 13800138000?"))
+    assert "dev[at]example.com or call 138****8000" in feishu.messages[0].text
     assert feishu.messages[0]["msg_type"] == "interactive"
 
 
-def test_the_outbox_is_private_and_goes_out_late_with_the_next_event(box, feishu):
+def test_the_outbox_is_private_and_goes_out_late_with_the_next_event(any_box, feishu):
+    box = any_box
+    box.tune(LATE_SECONDS=0)
     strand(box, feishu, box.turn(f"Use {SECRET}?", before=[assistant(thinking(SECRET))]))
     (parcel,) = box.outbox
     assert [stat.S_IMODE(path.stat().st_mode) for path in (parcel, parcel.parent, box.folder)] == [0o600, 0o700, 0o700]
-    assert files_holding(box, "Zq8xZq8x") == []
-    assert files_holding(box, feishu.url.rpartition("/")[2]) == [".env"]
+    assert box.files_holding("Zq8xZq8x") == [box.transcript.name]
+    assert box.files_holding(feishu.url.rpartition("/")[2]) == [".env"]
     box.fire(box.turn("Done."))
     (card,) = feishu.messages
     assert card.title.startswith("[迟到] Claude 等你回复")
@@ -254,7 +275,8 @@ def test_a_late_card_goes_only_to_its_own_destination(box, feishu):
 
 
 @pytest.mark.parametrize(("fault", "advice"), [("token", "webhook URL is wrong"), ("secret", "FEISHU_WEBHOOK_SECRET")])
-def test_a_broken_destination_is_told_once_and_loses_nothing(box, feishu, fault, advice):
+def test_a_broken_destination_is_told_once_and_loses_nothing(any_box, feishu, fault, advice):
+    box = any_box
     box.configure(NOTIFY_DELAY=0, FEISHU_WEBHOOK_URL=feishu.url + "x" * (fault == "token"))
     feishu.secret = "right" * (fault == "secret")
     assert box.fire(box.turn("One?"), INTERACTIVE) == ""
@@ -263,53 +285,86 @@ def test_a_broken_destination_is_told_once_and_loses_nothing(box, feishu, fault,
     assert box.fire(box.turn("Done."), INTERACTIVE) == ""
     box.configure(FEISHU_WEBHOOK_URL=feishu.url, FEISHU_WEBHOOK_SECRET="right")
     box.fire(box.turn("Done."))
+    feishu.wait(2)
     assert [card["card"]["header"]["subtitle"]["content"] for card in feishu.messages] == ["One?", "Two?"]
+
+
+def test_a_mended_setting_is_noticed_without_a_further_event(box, feishu):
+    box.configure(FEISHU_WEBHOOK_URL=feishu.url + "x")
+    box.fire(box.turn())
+    box.configure(FEISHU_WEBHOOK_URL=feishu.url)
+    assert "Shall I go on?" in feishu.wait().text
 
 
 # --- At the desk
 
 
 @pytest.fixture
-def held(box, feishu, desk):
-    box.fire(box.turn(), desk.env, wait=False)
-    until(lambda: box.outbox)
-    time.sleep(0.6)
+def held(any_box, feishu, desk):
+    any_box.fire(any_box.turn(), desk.env, wait=False)
+    until(lambda: any_box.outbox)
+    time.sleep(0.3)
     assert feishu.attempts == []
+
+
+def is_dropped(box, feishu):
+    until(lambda: not box.outbox)
+    box.settle()
+    time.sleep(0.2)
+    return feishu.attempts == []
 
 
 def test_a_held_card_goes_once_the_terminal_is_idle(box, feishu, desk, held):
     append(box.transcript, user("<task-notification>", origin={"kind": "task-notification"}))
+    append(box.transcript, user("Another Claude session sent a message"))
     append(box.transcript, user("typed before", promptSource="queued", sentAtMs=(time.time() - 30) * 1000))
-    box.fire(box.event("UserPromptSubmit", prompt="<task-notification>"), desk.env, wait=False)
-    time.sleep(0.6)
+    box.fire(box.turn("Done.", seconds=100), desk.env, wait=False)  # a newer card never replaces a question
+    until(lambda: len(box.outbox) == 2)
     desk.last_key(61)
-    assert "Shall I go on?" in feishu.wait().text
+    feishu.wait(2)
+    assert sorted("Shall I go on?" in card.text for card in feishu.messages) == [False, True]
 
 
-@pytest.mark.parametrize("how", ["transcript", "prompt", "prompt_input_exit", "clear"])
+@pytest.mark.parametrize("how", ["transcript", "prompt_input_exit", "clear", "resume", "logout"])
 def test_a_held_card_is_dropped_by_an_answer_or_an_exit(box, feishu, desk, held, how):
     if how == "transcript":
         append(box.transcript, user("yes"))
     else:
-        event = box.event("UserPromptSubmit", prompt="yes") if how == "prompt" else box.event("SessionEnd", reason=how)
-        assert box.fire(event, desk.env) == ""
+        assert box.fire(box.event("SessionEnd", reason=how), desk.env) == ""
+    assert is_dropped(box, feishu)
+
+
+def test_a_newer_card_replaces_a_held_report(any_box, feishu, desk):
+    box = any_box
+    box.fire(box.turn("First report.", seconds=100), desk.env, wait=False)
+    (first,) = until(lambda: box.outbox)
+    until(first.read_bytes)
+    box.fire(box.turn("Second report.", seconds=100), desk.env, wait=False)
+    until(lambda: not first.exists())
+    desk.last_key(61)
+    assert "Second report." in feishu.wait().text
     box.settle()
-    assert (feishu.attempts, box.outbox) == ([], [])
+    assert len(feishu.messages) == 1
+
+
+def test_finished_waits_until_the_session_has_really_stopped(box, feishu, desk):
+    desk.last_key(999)
+    desk.status("busy")
+    event = box.turn("Round 0.", seconds=100)
+    for round_ in range(4):  # another Stop hook sends Claude back to work
+        append(box.transcript, assistant(f"Round {round_}."))
+        box.fire({**event, "last_assistant_message": f"Round {round_}.", "stop_hook_active": round_ > 0}, desk.env)
+    desk.status("idle")
+    assert "Round 3." in feishu.wait().text
+    until(lambda: not box.outbox)
+    assert len(feishu.messages) == 1
 
 
 def test_a_dropped_connection_is_no_exit(box, feishu, desk):
-    box.fire(box.turn(seconds=100), desk.env, wait=False)
-    until(lambda: box.outbox)
-    box.fire(box.event("SessionEnd", reason="other"), desk.env, wait=False)
+    box.fire(box.turn(seconds=100), desk.env)
+    box.fire(box.event("SessionEnd", reason="other"), desk.env)
     desk.hang_up()
     assert "Shall I go on?" in feishu.wait().text
-
-
-def test_typing_holds_a_card_for_three_delays_at_most(box, feishu, desk):
-    box.configure(NOTIFY_DELAY=0.5)
-    desk.last_key(-1000)
-    box.fire(box.turn(), desk.env)
-    assert len(feishu.messages) == 1
 
 
 @pytest.mark.parametrize(("env", "seconds"), [(INTERACTIVE, 61), (HEADLESS, 1), ({}, 1)])
@@ -319,17 +374,15 @@ def test_what_is_not_held(box, feishu, env, seconds):
 
 
 def test_without_a_terminal_the_last_prompt_counts(box, feishu):
-    box.fire(box.turn(seconds=1), INTERACTIVE, wait=False)
-    until(lambda: box.outbox)
+    box.fire(box.turn(seconds=1), INTERACTIVE)
+    assert box.outbox
     append(box.transcript, user("yes"))
-    box.settle()
-    assert feishu.attempts == []
+    assert is_dropped(box, feishu)
 
 
 def test_a_held_notification_is_dropped_when_its_dialog_closes(box, feishu, desk):
     desk.status("waiting")
-    box.fire(box.event("Notification", notification_type="elicitation_dialog", message="Fill"), desk.env, wait=False)
-    until(lambda: box.outbox)
+    box.fire(box.event("Notification", notification_type="elicitation_dialog", message="Fill"), desk.env)
+    assert box.outbox
     desk.status("busy")
-    box.settle()
-    assert feishu.attempts == []
+    assert is_dropped(box, feishu)

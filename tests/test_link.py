@@ -1,8 +1,13 @@
 """The wire formats, and the long connection that speaks them."""
 
 import base64
+import json
+import os
+import random
 import shutil
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +41,31 @@ def test_an_event_and_its_acknowledgement():
     assert fake_link.frame(headers, b"{}") == CLICK
     verdict = b'{"code": 200, "data": "e30="}'
     assert server.ack_frame(frame, 200, {}, 0).hex() == CLICK_HEAD + "2a0b0a0662697a5f7274120130421d" + verdict.hex()
+
+
+def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
+    judge = os.environ.get("TEST_SDK_PYTHON") or isolation.missing("needs a Python with lark-oapi in TEST_SDK_PYTHON")
+
+    def ask(mode, data):
+        command = [judge, "-W", "ignore", Path(__file__).with_name("sdk_judge.py"), mode]
+        return json.loads(
+            subprocess.run(command, input=json.dumps(data), capture_output=True, text=True, check=True).stdout
+        )
+
+    rng = random.Random(os.environ.get("TEST_SEED", "1"))
+    events = [
+        {"SeqID": rng.getrandbits(64), "LogID": rng.getrandbits(64), "service": SERVICE, "method": 1}
+        | {"headers": {"type": "event", "字": "值" * rng.randrange(99)}, "payload": rng.randbytes(size).hex()}
+        for size in rng.choices([1, 127, 128, 20_000], k=40)
+    ]
+    frames = [server.decode_fields(bytes.fromhex(data)) for data in ask("write", events)]
+    assert [server.frame_headers(frame) for frame in frames] == [event["headers"] for event in events]
+    assert [server.bytes_in(frame, server.PAYLOAD)[0].hex() for frame in frames] == [e["payload"] for e in events]
+    ours = [server.ping_frame(SERVICE), *(server.ack_frame(frame, 200, None, 7) for frame in frames)]
+    ping, *acks = ask("read", [frame.hex() for frame in ours])
+    assert ping == {"SeqID": 0, "LogID": 0, "service": SERVICE, "method": 0, "headers": {"type": "ping"}, "payload": ""}
+    verdict = b'{"code": 200}'.hex()
+    assert acks == [{**event, "headers": {**event["headers"], "biz_rt": "7"}, "payload": verdict} for event in events]
 
 
 def test_an_acknowledgement_keeps_fields_that_we_do_not_know():
@@ -149,6 +179,7 @@ def test_it_backs_off_and_never_gives_up(app, home, monkeypatch):
 
 def test_it_notices_a_sleep_without_waiting_for_two_pings(app, home, monkeypatch):
     real_time = time.time
+    monkeypatch.setattr(server, "CLOCK_CHECK_SECONDS", 0.1)
     monkeypatch.setattr(time, "time", lambda: real_time() + 3600 * bool(app.links and app.links[0].pings))
     assert "slept" in link_to(app, monkeypatch, 1)[0].problem
 
@@ -173,6 +204,7 @@ def secure(tmp_path):
         yield app
 
 
+@pytest.mark.smoke
 def test_everything_goes_through_the_proxy_over_tls(secure, bare_box):
     with Proxy(secure) as proxy:
         secure.origin = f"https://{HOST}"
@@ -188,10 +220,35 @@ def test_everything_goes_through_the_proxy_over_tls(secure, bare_box):
         assert set(proxy.requests) == {("CONNECT", f"{HOST}:443", "Basic " + base64.b64encode(b"me:p@ss").decode())}
 
 
-def test_a_plain_request_goes_to_the_proxy_whole(app, monkeypatch):
+def test_one_projects_proxy_and_certificates_never_apply_to_anothers(secure, bare_box):
+    box = bare_box
+    box.install()
+    box.configure(**secure.settings)
+    box.fire(box.turn("Trusting?"), {"SSL_CERT_FILE": secure.certificate})
+    (other := box.root / "other").mkdir()
+    box.fire(box.turn("Not trusting?") | {"cwd": str(other), "session_id": "other"})
+    box.fire(box.turn("Trusting again?"), {"SSL_CERT_FILE": secure.certificate})
+    assert ["Not trusting?" in card.text for card in secure.cards] == [False, False]
+    assert "certificate cannot be verified" in box.log
+    assert len(box.outbox) == 1
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("variable", ["HTTPS_PROXY", "ALL_PROXY"])
+def test_a_proxy_that_cannot_be_used_is_named_with_the_cure(box, variable):
+    with Proxy(None) as proxy:
+        box.configure(FEISHU_WEBHOOK_URL=f"https://{HOST}/hook")
+        env = {variable: proxy.origin.replace("http", "socks5")}
+        box.fire(box.turn(), env)
+        for said in (box.log, box.cli("doctor", env=env).stdout):
+            assert "SOCKS" in said or "ALL_PROXY is not used" in said
+            assert "set HTTPS_PROXY to your proxy's HTTP port" in said
+        assert proxy.requests == []
+
+
+def test_a_plain_request_goes_to_the_proxy_whole(app):
     with Proxy(app) as proxy:
-        monkeypatch.setenv("http_proxy", proxy.origin)
-        assert cn.fetch(f"http://{HOST}/a?b", {}, 10).body == {"code": 0}
+        assert cn.fetch(f"http://{HOST}/a?b", {}, 10, cn.NetworkSettings(http_proxy=proxy.origin)).body == {"code": 0}
         assert proxy.requests == [("POST", f"http://{HOST}/a?b", None)]
 
 
@@ -199,20 +256,20 @@ def test_a_plain_request_goes_to_the_proxy_whole(app, monkeypatch):
     ("url", "proxy"),
     [("https://a.example/x", "p:1"), ("https://ws.feishu.cn/x", ""), ("https://localhost", ""), ("http://a", "")],
 )
-def test_no_proxy(monkeypatch, url, proxy):
-    monkeypatch.setenv("HTTPS_PROXY", "http://p:1/")
-    monkeypatch.setenv("NO_PROXY", "other, .feishu.cn")
-    assert cn.proxy_for(url) == (proxy, {})
+def test_no_proxy(url, proxy):
+    network = cn.NetworkSettings.of({"HTTPS_PROXY": "http://p:1/", "no_proxy": "other, .feishu.cn"})
+    assert cn.proxy_for(url, network) == (proxy, {})
 
 
-def test_the_link_verifies_the_certificate_and_its_name(secure, tmp_path, monkeypatch):
+def test_the_link_verifies_the_certificate_and_its_name(secure, tmp_path):
     with pytest.raises(OSError, match="certificate cannot be verified") as refusal:
-        server.open_websocket(f"{secure.origin}/ws/?ticket={TICKET}")
+        server.open_websocket(f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings())
     assert TICKET not in str(refusal.value)
     secure.tls, certificate = make_certificate(tmp_path, "DNS:another.test")
-    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     with pytest.raises(OSError, match="mismatch"):
-        server.open_websocket(f"{secure.origin}/ws/?ticket={TICKET}")
+        server.open_websocket(
+            f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings(ssl_cert_file=str(certificate))
+        )
     assert secure.calls == []
 
 

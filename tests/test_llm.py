@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fake_feishu import tagged
-from stand_in import StandIn
+from stand_in import StandIn, until
 
 LONG = "I rewrote the importer.\n\nShould I deploy it?"
 ZH = "将消息压缩成简短口语化的中文，去除所有Markdown格式。保留核心信息，最多100字。只输出压缩结果。"
@@ -83,12 +83,13 @@ def test_anthropics_protocol_and_the_compressed_card(box, feishu, provider, use)
     ((path, headers, body),) = provider.calls
     assert (path, headers["x-api-key"]) == ("/anthropic/v1/messages", "the-key")
     assert headers["anthropic-version"] == "2023-06-01"
-    message = {"role": "user", "content": f"DB_PASSWORD=***\n\n{LONG}"}
+    masked = f"DB_PASSWORD=***\n\n{LONG}"
+    message = {"role": "user", "content": f"<message>\n{masked}\n</message>"}
     assert body == {"model": "as-typed", "max_tokens": 1024, "system": ZH, "messages": [message]}
     (card,) = feishu.messages
     (panel,) = tagged(card, "collapsible_panel")
-    assert card.elements[1]["content"] == "Short."
-    assert (panel["expanded"], panel["elements"][0]["content"]) == (False, message["content"])
+    assert card.text.startswith("**摘要**\nShort.\n完整答复\n")
+    assert (panel["expanded"], panel["elements"][0]["content"]) == (False, masked)
 
 
 @pytest.mark.parametrize(("key", "header"), [("$GAAP_API_KEY", "Bearer the-key"), (None, None)])
@@ -97,7 +98,11 @@ def test_openais_protocol_with_and_without_a_key(box, feishu, provider, use, key
     box.fire(box.turn(LONG))
     ((path, headers, body),) = provider.calls
     assert (path, headers["Authorization"]) == ("/v1/chat/completions", header)
-    assert body["messages"] == [{"role": "system", "content": EN}, {"role": "user", "content": LONG}]
+    assert body["messages"] == [
+        {"role": "system", "content": EN},
+        {"role": "user", "content": f"<message>\n{LONG}\n</message>"},
+    ]
+    assert body["reasoning_effort"] == "none"
     assert feishu.messages[0].elements[1]["content"] == "Short."
 
 
@@ -118,17 +123,20 @@ def test_the_other_length_field_is_tried(box, feishu, provider, use):
         (307, b"", {"Location": "/elsewhere"}),
         (302, b"", {"Location": "/elsewhere"}),
         chat(None),
+        chat("可以部署，" * 30),
         chat("<think>never closed"),
         "drip",
     ],
 )
 def test_on_any_failure_the_original_goes(box, feishu, provider, use, failure):
     use()
+    if failure == "drip":
+        box.tune(LLM_SECONDS=0.5)
     provider.script = [failure]
     box.fire(box.turn(LONG))
     assert feishu.messages[0].elements[1]["content"] == LONG
     assert len(provider.calls) == 1
-    assert "not compressed" in box.log
+    assert "no summary" in box.log
     assert "the-key" not in box.log
 
 
@@ -140,3 +148,13 @@ def test_without_a_key_or_a_server_the_original_goes(box, feishu, provider, use,
     box.fire(box.turn(LONG))
     assert (feishu.messages[0].elements[1]["content"], provider.calls) == (LONG, [])
     assert "BROKEN LLM" in box.cli("doctor").stdout
+
+
+def test_a_slow_llm_holds_up_no_other_session(box, feishu, provider, use):
+    use()
+    box.tune(LLM_SECONDS=100)
+    provider.script = ["drip"]
+    box.fire(box.turn(LONG), wait=False)
+    until(lambda: provider.calls)
+    box.fire(box.event("StopFailure", error="another session", session_id="other"), wait=False)
+    assert "another session" in feishu.wait().text

@@ -9,9 +9,7 @@ import pytest
 
 import isolation
 from browser import press
-from sandbox import REPOSITORY, decision
-
-MODULES = ["callback_server.py", "claude_notify.py"]
+from sandbox import MODULES, REPOSITORY, decision
 
 
 def works(box, feishu, buttons):
@@ -49,6 +47,7 @@ def test_from_dotfiles_with_the_example_settings(bare_box, feishu, place, module
     assert not (dotfiles / "state").exists()
 
 
+@pytest.mark.smoke
 def test_the_wheel(bare_box, feishu):
     if not (wheel := os.environ.get("TEST_WHEEL")):
         isolation.missing("needs the path of a wheel in TEST_WHEEL")

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ import pytest
 from browser import Browser, press
 from sandbox import decision
 from stand_in import free_port
+from transcripts import append, started
 
 
 @pytest.fixture
@@ -44,12 +46,56 @@ def test_the_first_answer_wins(card, hook):
     pages = [Browser().open(card.link(action)) for action in ("allow", "deny") * 5]
     with ThreadPoolExecutor(10) as pool:
         replies = list(pool.map(lambda page: page.submit(), pages))
-    label = {"allow": "批准运行", "deny": "拒绝运行"}[decision(hook)["behavior"]]
-    (winner,) = [reply for reply in replies if reply.status == 200]
-    assert f"✓ {label}" in winner.text
-    for late in (reply for reply in replies if reply is not winner):
-        assert (late.status, "✓" in late.text) == (410, False)
-        assert f"已有人先从飞书作答：{label}" in late.text
+    winner = decision(hook)["behavior"]
+    label = {"allow": "批准运行", "deny": "拒绝运行"}[winner]
+    for action, reply in zip(("allow", "deny") * 5, replies):
+        if action == winner:  # a double tap is the same success
+            assert f"✓ {label}" in reply.text
+        else:
+            assert reply.status == 410
+            assert f"已有人先从飞书作答：{label}" in reply.text
+
+
+def test_the_success_page_shows_what_was_sent_and_can_be_reloaded(card, hook):
+    feedback = "改" * 2500
+    page = Browser().open(card.link("allow"))
+    assert "maxlength" not in page.source
+    done = page.submit(action="deny", reason=feedback)
+    assert decision(hook) == {"behavior": "deny", "message": feedback}
+    for shown in (done, Browser().open(done.url)):
+        assert "✓ 拒绝运行" in shown.text
+        assert feedback in shown.text
+    assert "没有生效" in page.submit(action="deny", reason="other words").text
+
+
+def test_an_ending_is_still_told_after_the_server_would_have_left(box, feishu):
+    box.tune(LINGER_SECONDS=0, REGISTER_SECONDS=0.1)
+    hook = box.ask(box.request(command="make"))
+    card = feishu.wait()
+    append(box.transcript, started("call", "Bash", command="make"))
+    assert decision(hook) is None
+    time.sleep(1)
+    assert "已在终端里处理" in Browser().open(card.link("allow")).text
+
+
+def test_a_plan_is_formatted_and_a_preview_keeps_its_columns(box, feishu):
+    box.ask(box.request("ExitPlanMode", plan="# 步骤\u3000<b>\n- **run** `a<b`\n\n| a |\n|---|\n```sh\nls\n```"))
+    page = Browser().open(feishu.wait().link("allow"))
+    assert "<h2>步骤\u3000&lt;b&gt;</h2>" in page.source
+    assert "- <strong>run</strong> <code>a&lt;b</code>" in page.source
+    assert [attributes.get("class") for attributes in page.find("pre")] == ["columns", None]
+    box.ask(box.request("AskUserQuestion", questions=[{"question": "Q", "options": [{"preview": "+--+"}]}]))
+    assert Browser().open(feishu.wait(2).link("allow")).find("pre") == [{"class": "columns"}]
+
+
+def test_a_chat_requests_token_opens_no_page(box, feishu, app, card):
+    by_app = {f"CLAUDE_NOTIFY_{name}": value for name, value in app.settings.items()}
+    hook = box.ask(box.request(command="in the chat"), by_app)
+    token = app.action(app.wait(), "批准运行")["value"]["id"]
+    link = card.link("allow")
+    assert Browser().open(link[:-32] + token).status == 404
+    assert app.click(app.wait(), {"value": {"id": link[-32:], "action": "allow"}})["type"] == "error"
+    assert hook.poll() is None
 
 
 def test_an_unknown_token_learns_nothing(card):
@@ -105,9 +151,15 @@ def test_beyond_loopback_each_browser_needs_the_passcode_once(box, feishu):
         assert ("secret-plan" in page.text, page.find("input")[0]["name"]) == (False, "passcode")
     assert "secret-plan" in gate.submit(passcode=passcode.upper().replace("-", " ")).text
     page = phone.open(link)
-    assert Browser().open(link, {"key": page.find("input")[0]["value"]}).status == 403
-    page.submit()
-    assert decision(hook) == {"behavior": "allow"}
+    page.browser = Browser()  # the cookie is lost between opening and confirming
+    gate = page.submit(action="deny", reason="typed <before>")
+    assert gate.status == 403
+    assert "口令不对" not in gate.text
+    page = gate.submit(passcode=passcode)
+    assert "typed <before>" in page.text
+    assert hook.poll() is None
+    page.submit(reason="typed <before>")
+    assert decision(hook) == {"behavior": "deny", "message": "typed <before>"}
 
 
 @pytest.mark.isolated
@@ -119,8 +171,10 @@ def test_a_host_beyond_loopback_needs_the_passcode(box, feishu):
 
 
 @pytest.mark.parametrize("header", [{"Host": "rebound.example"}, {"X-Forwarded-For": "unknown"}, {"Host": "[bad"}])
-def test_so_does_a_tunnel_that_we_were_not_told_of(card, header):
-    assert "输入口令" in Browser(**header).open(card.link("allow")).text
+def test_so_does_a_tunnel_that_we_were_not_told_of(box, card, header):
+    gate = Browser(**header).open(card.link("allow"))
+    pasted = box.run(["sh", "-c", re.search(r"python3 \S+ doctor", gate.text)[0]])
+    assert "make" in gate.submit(passcode=re.search(r"Passcode: (\S+)", pasted.stdout)[1]).text
 
 
 @pytest.mark.parametrize(

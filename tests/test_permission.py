@@ -1,6 +1,5 @@
 """The waiting hook and the server's lifetime."""
 
-import os
 import re
 import signal
 import stat
@@ -9,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import callback_server as server
 from browser import Browser, press
-from sandbox import HEADLESS, INTERACTIVE, Sandbox, decision
+from events import hook_event
+from sandbox import HEADLESS, INTERACTIVE, Sandbox, decision, keeps_waiting
 from stand_in import free_port, until
 from transcripts import append, assistant, result, started, timestamp, tool, user
 
@@ -25,15 +26,6 @@ MODE = [
     {"type": "setMode", "mode": "acceptEdits", "destination": "session"},
 ]
 SUBAGENT = {"agent_id": "a1", "agent_type": "reviewer"}
-
-
-def keeps_waiting(hook):
-    time.sleep(0.9)  # several of its looks at the terminal
-    return hook.poll() is None
-
-
-def is_waiting(box):
-    return list(box.folder.glob("state/marks/covered-*"))
 
 
 # --- Decisions
@@ -62,6 +54,7 @@ def test_the_four_buttons(box, feishu, action, fields, expected):
     assert not any(token in path.read_bytes() for path in box.home.rglob("*") if path.is_file())
 
 
+@pytest.mark.smoke
 def test_a_mode_change_is_labelled_as_one(box, feishu):
     hook = box.ask(box.request(suggestions=MODE, command="touch x"))
     card = feishu.wait()
@@ -90,17 +83,52 @@ def test_questions(box, feishu):
     page = Browser().open(feishu.wait().link("allow"))
     assert [field["type"] for field in page.find("input")][1:7] == ["radio"] * 3 + ["checkbox"] * 3
     page = page.submit(q0="9")
-    assert (page.status, hook.poll()) == (400, None)
-    page.submit(q0="1", q1=["0", "2"], text1="D", q2="0", text2="neither")
-    answers = {"Q0?": "B, b", "Q1?": "A, C, D", "Q2?": "neither"}
+    assert page.status == 400
+    assert "至少回答一个" in page.text
+    page = page.submit(q0="1", q1=["0", "2"], text1="D", q2="0", text2="version 16")
+    assert "还没有回答：Q3?" in page.text
+    assert "version 16" in page.text
+    assert hook.poll() is None
+    assert "A, version 16" in page.submit(q1=["0", "2"], text1="D", text2="version 16").text
+    answers = {"Q0?": "B, b", "Q1?": "A, C, D", "Q2?": "A, version 16"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
 
 
-def test_a_plan(box, feishu):
+@pytest.mark.parametrize(("action", "mode"), [("allow", "default"), ("always", "acceptEdits")])
+def test_a_plan_offers_two_modes_and_names_them(box, feishu, action, mode):
     hook = box.ask(box.request("ExitPlanMode", plan="# Plan"))
-    assert list(feishu.wait().buttons) == ["批准计划", "退回修改", "拒绝并中断"]
+    card = feishu.wait()
+    assert list(card.buttons) == ["批准计划", "批准，并自动接受所有编辑", "退回修改", "拒绝并中断"]
+    assert mode in card.text
+    press(card, action)
+    change = {"type": "setMode", "mode": mode, "destination": "session"}
+    assert decision(hook) == {"behavior": "allow", "updatedInput": {"plan": "# Plan"}, "updatedPermissions": [change]}
+
+
+def test_a_request_that_is_fired_twice_has_one_card_that_answers_both_hooks(box, feishu):
+    event = box.request(command="make")
+    hooks = [box.ask(event), box.ask(event)]
+    card = feishu.wait()
+    hooks.append(box.ask(event))
+    assert keeps_waiting(hooks[2])
+    press(card, "allow")
+    assert list(map(decision, hooks)) == [{"behavior": "allow"}] * 3
+    assert len(feishu.messages) == 1
+    box.ask(event)  # once it has been answered, the same call is a new request
+    assert feishu.wait(2).link("allow") != card.link("allow")
+
+
+@pytest.mark.parametrize("end", ["unmute", "time"])
+def test_a_request_during_a_mute_gets_its_card_when_that_ends(box, feishu, end):
+    box.cli("mute", "2s" if end == "time" else "2h")
+    hook = box.ask(box.request(command="make"))
+    box.requests_wait()
+    if end == "unmute":
+        assert keeps_waiting(hook)
+        assert feishu.attempts == []
+        box.cli("unmute")
     press(feishu.wait(), "allow")
-    assert decision(hook) == {"behavior": "allow", "updatedInput": {"plan": "# Plan"}}
+    assert decision(hook) == {"behavior": "allow"}
 
 
 def test_a_refused_card_keeps_its_links_as_text(box, feishu):
@@ -177,16 +205,40 @@ def test_where_a_yes_could_have_gone_unseen_nothing_is_interrupted(box, feishu, 
     assert decision(hook) == {"behavior": "deny", "message": "The user stopped this from Feishu."}
 
 
-def test_an_answer_at_the_desk_means_no_card_and_no_server(box, feishu, desk):
+def test_an_answer_at_the_desk_means_no_card(box, feishu, desk):
     hook = box.ask(box.request(command="make"), desk.env)
-    assert until(lambda: is_waiting(box)) and keeps_waiting(hook)
+    box.requests_wait()
+    assert keeps_waiting(hook)
     append(box.transcript, SIGNS["started"]())
-    assert (decision(hook), box.processes(), feishu.attempts) == (None, [], [])
+    assert decision(hook) is None
+    until(lambda: not box.outbox)
+    assert feishu.attempts == []
+
+
+def test_a_session_file_that_names_another_session_is_no_sign(box, feishu, desk):
+    desk.last_key(100)
+    desk.status("waiting", sessionId="in a container")
+    hook = box.ask(box.request(command="make"), desk.env)
+    feishu.wait()
+    desk.status("busy", sessionId="in a container")
+    time.sleep(0.5)
+    assert keeps_waiting(hook)
+
+
+def test_a_held_hook_that_is_killed_leaves_a_card_without_buttons(box, feishu, desk):
+    desk.status("waiting")
+    hook = box.ask(box.request(command="make"), desk.env)
+    box.requests_wait()
+    hook.kill()
+    until(lambda: not box.status()["waiting"])
+    desk.last_key(100)
+    assert "make" in feishu.wait().text
+    assert feishu.wait().buttons == {}
 
 
 def test_a_held_request_gets_one_card_when_the_user_leaves(box, feishu, desk):
     hook = box.ask(box.request(command="make"), desk.env)
-    until(lambda: is_waiting(box))
+    box.requests_wait()
     notification = box.event("Notification", notification_type="permission_prompt", message="Claude needs you")
     box.fire(notification, desk.env)
     assert feishu.attempts == []
@@ -197,12 +249,12 @@ def test_a_held_request_gets_one_card_when_the_user_leaves(box, feishu, desk):
     assert len(feishu.messages) == 2
 
 
-@pytest.mark.parametrize("end", ["sigterm", "claude killed", "stdout closed", "server killed", "server stopped"])
+@pytest.mark.parametrize("end", ["sigterm", "claude killed", "stdout closed", "server stopped"])
 def test_failure_never_approves(box, feishu, desk, end):
     desk.last_key(100)
     hook = box.ask(box.request(command="make"), desk.env)
     link = feishu.wait().link("allow")
-    until(lambda: "sent" in box.log)
+    box.settle()
     if end == "stdout closed":
         hook.stdout.close()
         assert hook.wait(30) == 0
@@ -210,22 +262,22 @@ def test_failure_never_approves(box, feishu, desk, end):
         {
             "sigterm": hook.terminate,
             "claude killed": lambda: (desk.process.kill(), desk.process.wait()),
-            "server killed": lambda: box.kill("--on-demand"),
             "server stopped": lambda: box.server("stop"),
         }[end]()
-        assert decision(hook) is None
+        assert hook.stdout.read() == b""
+    assert "server" in end or Browser().open(link).status == 410
     box.settle()
     assert len(feishu.messages) == 1
-    assert "server" in end or Browser().open(link).status == 410
 
 
 def test_a_timeout_never_approves(box, feishu):
-    box.configure(PERMISSION_REQUEST_TIMEOUT=2)
+    box.configure(PERMISSION_REQUEST_TIMEOUT=1.5)
     assert decision(box.ask(box.request(command="make"))) is None
     assert "超时" in Browser().open(feishu.wait().link("allow"), {}).text
 
 
 def test_a_hook_that_cannot_confirm_is_not_reported_as_success(box, feishu):
+    box.tune(CONFIRM_SECONDS=0.3)
     hook = box.ask(box.request(command="make"))
     card = feishu.wait()
     hook.send_signal(signal.SIGSTOP)
@@ -234,25 +286,27 @@ def test_a_hook_that_cannot_confirm_is_not_reported_as_success(box, feishu):
 
 def test_a_dropped_connection_still_gets_its_held_card(box, feishu, desk):
     hook = box.ask(box.request(command="make"), desk.env)
-    until(lambda: is_waiting(box))
-    hook.send_signal(signal.SIGSTOP)
+    box.requests_wait()
     desk.hang_up()
+    desk.process.kill()
+    desk.process.wait()
     hook.terminate()
-    hook.send_signal(signal.SIGCONT)
-    assert (decision(hook), feishu.wait().buttons) == (None, {})
+    assert feishu.wait().buttons == {}
 
 
 def test_a_card_that_cannot_be_sent_ends_the_wait_and_is_kept(box, feishu):
     feishu.secret = "not configured"
     assert decision(box.ask(box.request(command="make"))) is None
-    box.settle()
-    assert b"?id=" not in box.outbox[0].read_bytes()
+    box.configure(FEISHU_WEBHOOK_SECRET="not configured")
+    assert "make" in feishu.wait().text
+    assert feishu.wait().buttons == {}
 
 
 # --- Where waiting holds the user up
 
 
 def test_a_subagent_is_named_and_waited_for_until_the_first_key(box, feishu, desk):
+    box.tune(DIALOG_GRACE_SECONDS=0.3)
     append(box.transcript.with_suffix("") / "subagents/agent-a1.meta.json", {"description": "Check the diff"})
     desk.last_key(100)
     hook = box.ask(box.request(command="make") | SUBAGENT, desk.env)
@@ -271,23 +325,34 @@ def test_a_subagent_is_not_waited_for_at_the_desk(box, feishu, desk):
     until(lambda: box.outbox)
     transcript = box.transcript.with_suffix("") / "subagents/agent-a1.jsonl"
     append(transcript, assistant(tool("Bash", "ours", command="make")), result("ours"))
-    box.settle()
-    assert (feishu.attempts, box.processes()) == ([], [])
+    until(lambda: not box.outbox)
+    assert feishu.attempts == []
 
 
-def test_a_subagent_without_a_terminal_is_waited_for_two_minutes(home, monkeypatch):
-    import claude_notify
+def test_a_subagent_without_a_terminal_is_waited_for_two_minutes(home):
+    assert server.seconds_to_wait(hook_event({**SUBAGENT, "cwd": str(home)}, INTERACTIVE)) == 120
 
-    monkeypatch.setenv("CLAUDE_CODE_ENTRYPOINT", INTERACTIVE["CLAUDE_CODE_ENTRYPOINT"])
-    hook = claude_notify.parse_event(claude_notify.encode({**SUBAGENT, "cwd": str(home)}), time.time())
-    assert claude_notify.seconds_to_wait(hook) == 120
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_CODE_SESSION_ATTENDED": "0", "CLAUDE_JOB_DIR": "/job"},
+        {"CLAUDE_CODE_ENTRYPOINT": "claude-vscode", "CLAUDE_CODE_SESSION_ATTENDED": "0"},
+    ],
+    ids=["background", "host"],
+)
+def test_sessions_whose_dialogs_wait_get_buttons(box, feishu, env):
+    hook = box.ask(box.request(command="make"), env)
+    press(feishu.wait(), "allow")
+    assert decision(hook) == {"behavior": "allow"}
 
 
 def test_a_headless_run_is_not_stalled_and_gets_one_card(box, feishu):
     for command in ("make", "make install"):
         assert box.fire(box.request(command=command), HEADLESS) == ""
     (card,) = feishu.messages
-    assert (card.buttons, "PERMISSION_HEADLESS_WAIT" in card.text, box.processes()) == ({}, True, [])
+    assert card.buttons == {}
+    assert "PERMISSION_HEADLESS_WAIT" in card.text
 
 
 def test_a_headless_run_waits_when_told_to(box, feishu):
@@ -302,15 +367,15 @@ def test_a_headless_run_waits_when_told_to(box, feishu):
 
 @pytest.mark.parametrize("fault", ["missing", "damaged", "port taken", "no socket"])
 def test_without_a_server_the_card_has_no_buttons(box, feishu, fault):
-    server = box.folder / "callback_server.py"
+    module = box.folder / "callback_server.py"
     {
-        "missing": server.unlink,
-        "damaged": lambda: server.write_text("def ("),
+        "missing": module.unlink,
+        "damaged": lambda: module.write_text("def ("),
         "port taken": lambda: box.configure(CALLBACK_SERVER_PORT=feishu.server_address[1]),
         "no socket": lambda: (box.folder / "state/server.sock").mkdir(parents=True),
     }[fault]()
     assert box.fire(box.request(command="make deploy")) == ""
-    (card,) = feishu.messages
+    card = feishu.wait()
     assert (card.buttons, "make deploy" in card.text, "请到终端处理" in card.text) == ({}, True, True)
     assert box.cli("doctor").returncode == (fault != "missing")
 
@@ -319,7 +384,7 @@ def test_200_hooks_at_once_start_one_server_and_each_get_their_own_answer(box, f
     feishu.limits_rate = False
     hooks = [box.ask(box.request(command=f"job {n};")) for n in range(200)]
     feishu.wait(200, timeout=120)
-    assert len(box.processes("--on-demand")) == 1
+    assert box.processes("--on-demand") == [box.status()["pid"]]
     assert "200 waiting" in box.server("status").stdout
     with ThreadPoolExecutor(20) as pool:
         list(pool.map(lambda card: press(card, "deny", reason=re.search(r"job \d+", card.text)[0]), feishu.messages))
@@ -335,29 +400,10 @@ def test_a_long_chinese_home_has_a_private_socket(tmp_path, feishu):
         assert stat.S_IMODE((box.folder / "state/server.sock").stat().st_mode) == 0o600
 
 
-def test_the_server_leaves_when_nothing_can_be_answered(box, feishu):
-    hook = box.ask(box.request(command="make"))
-    press(feishu.wait(), "allow")
-    decision(hook)
-    until(lambda: not box.processes(), timeout=60)
-    assert "Not running" in box.server("status").stdout
-
-
-def test_after_an_upgrade_the_server_finishes_its_requests_and_leaves(box, feishu):
-    server = box.start(["python3", box.folder / "callback_server.py"])  # in the foreground, it never leaves when idle
-    assert b"http://127.0.0.1:" in server.stdout.readline()
-    assert "already running" in box.server().stderr
-    hook = box.ask(box.request(command="make"))
-    card = feishu.wait()
-    os.utime(box.folder / "callback_server.py", (1, 1))
-    assert keeps_waiting(server)
-    assert "已收到" in press(card, "allow").text
-    assert (decision(hook), server.wait(30)) == ({"behavior": "allow"}, 0)
-
-
 def test_a_killed_servers_socket_is_replaced_and_new_settings_apply_at_once(box, feishu):
     box.ask(box.request(command="one"))
     feishu.wait()
+    box.settle()
     box.kill()
     box.ask(box.request(command="two"))
     feishu.wait(2)

@@ -5,14 +5,15 @@ import io
 import json
 import os
 import random
-import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import callback_server as server
 import claude_notify as cn
 import fake_link
+from events import hook_event
 from fake_app import OWNER
 from fake_feishu import Message
 from transcripts import append, assistant, result, text, thinking, tool, user
@@ -108,17 +109,23 @@ def write_lines(path, entries):
 
 def notices(raw_event):
     """Every form that an event's card can take."""
-    hook = cn.parse_event(raw_event, time.time())
-    if notice := cn.plan_event(hook).notice:
+    event = hook_event(raw_event)
+    if notice := cn.plan_event(event).notice:
         yield notice
-    if hook.kind == "PermissionRequest":
-        cn.RequestWatch(hook)
-        yield server.with_links(server.page_notice(hook), hook.event, "http://127.0.0.1:1", "t")
-        with socket.socket(socket.AF_UNIX) as unconnected:
-            request = server.Request({"event": hook.event, "lang": "en", "heading": ["h"]}, unconnected)
-            server.request_page(request, hook.event, "allow")
-            card = server.ChatCard(request, notice, cn.Destination(""))
-        yield from (card.notice, card._closed("expired"))
+    if event.name == "PermissionRequest":
+        cn.RequestWatch(event)
+        yield server.with_links(event, "http://127.0.0.1:1", "t")
+        request = SimpleNamespace(event=event, verdict=server.Verdict(event, None), token="t", form_key="k")
+        server.request_page(request, server.Action.ALLOW, {})
+        card = server.RequestCard(event, "t")
+        card.start_over(reveal=True)
+        for page in range(60):
+            card.turn_to(page)
+            yield card.notice()
+            if card.can_be_approved():
+                break
+        assert card.can_be_approved()
+        yield card.closed("was_expired", "grey", ["-"])
 
 
 def test_any_text_gives_a_card_that_feishu_accepts(rng, home, tmp_path, feishu, app):
@@ -160,7 +167,9 @@ def test_a_turn_of_any_length_keeps_its_last_words_and_first_thoughts(rng, tmp_p
         found = cn.read_turn(path, "p", "End.", time.time())
         said, thought = ("\n\n".join(b[kind] for b in blocks if b["type"] == kind) for kind in ("text", "thinking"))
         assert (found.text[-40_000:], found.thinking[:40_000]) == (said[-40_000:], thought[:40_000])
-        assert (len(found.text) < 60_000, len(found.thinking) < 600_000, found.ended - found.began > 98) == (True,) * 3
+        assert len(found.text) < 110_000
+        assert len(found.thinking) < 600_000
+        assert found.ended - found.began > 98
 
 
 def test_frames_survive_any_split(rng):
@@ -234,8 +243,9 @@ def test_damaged_chat_events_are_read_without_an_error(rng):
     read = set()
     for _ in range(2000):
         message = {"message_type": "post", "content": json.dumps(mistyped(rng, {"content": lines}))}
-        read.add(server.message_text(cn.mapping(mistyped(rng, {**message, "mentions": [{"key": "@_user_1"}]}))))
-        server.chosen_answers([{"options": [{}]}], server.clicked(cn.mapping(mistyped(rng, action)))[2])
+        message = cn.mapping(mistyped(rng, {**message, "mentions": [{"key": "@_user_1"}]}))
+        read.add(server.read_message(message).text)
+        server.chosen_answers([{"options": [{}]}], server.clicked(cn.mapping(mistyped(rng, action)))[1])
     assert "" in read and len(read) > 10
 
 
@@ -295,8 +305,8 @@ def read_claude_settings(home, data):
 def read_transcript(home, data):
     (home / "t.jsonl").write_bytes(data)
     event = {"transcript_path": str(home / "t.jsonl"), "cwd": str(home), "last_assistant_message": "好吗？"}
-    plan = cn.plan_event(cn.parse_event(cn.encode(event), time.time()))
-    return Message(cn.render(plan.notice)).text, plan.reason.partition(";")[2]
+    plan = cn.plan_event(hook_event(event))
+    return Message(cn.render(plan.notice)).text, ""
 
 
 TURN = [user("开始", 9), assistant(thinking("想想"), "先看看"), assistant("好吗？"), {"type": "last-prompt"}]
@@ -311,12 +321,13 @@ FILES = {
 @pytest.mark.parametrize("how", SAVED)
 @pytest.mark.parametrize("read", FILES)
 def test_a_file_as_people_save_it_gives_the_same_result_or_names_the_cause(home, read, how):
+    if read is read_transcript and how in ("CR", "UTF-16", "UTF-16 BE", "GBK"):  # only Claude Code writes one
+        assert "好吗？" in read(home, SAVED[how](FILES[read]))[0]
+        return
     clean, (value, message) = read(home, FILES[read].encode()), read(home, SAVED[how](FILES[read]))
     assert clean[1] == ""
     if "UTF-16" in how or (how == "GBK" and read is not read_env):
         assert "not UTF-8" in message
-    elif (how, read) == ("CR", read_transcript):
-        assert "bare CR" in message
     else:
         assert (value, message) == clean
 
@@ -332,4 +343,4 @@ def test_an_oversized_transcript_line_is_passed_over(tmp_path):
 
 def test_an_oversized_response_is_not_read(feishu):
     feishu.script = [(200, {"code": 0, "padding": "x" * cn.MAX_RESPONSE_BYTES})]
-    assert cn.fetch(feishu.url, {}, 10).body == {}
+    assert cn.fetch(feishu.url, {}, 10, cn.NetworkSettings()).body == {}

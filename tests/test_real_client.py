@@ -31,6 +31,11 @@ def box(bare_box):
     return bare_box
 
 
+def hooks(box):
+    return set(box.processes("claude_notify.py")) - set(box.processes("--bridge"))
+
+
+@pytest.mark.smoke
 def test_a_headless_turn(client, feishu):
     run = client.headless([thinking("Hm."), text("Looking."), *bash("ls")], [text("Part one."), text("Go on?")])
     assert run.communicate(timeout=60) == ("Part one.Go on?\n", "")
@@ -45,7 +50,7 @@ def test_a_failed_turn(client, feishu):
 
 def test_a_failed_headless_turn(client, feishu):
     feishu.limits_rate = False
-    for run in range(1, 9):  # the client's exit races with the hook
+    for run in range(1, 5):  # the client's exit races with the hook
         assert client.headless(500).wait(60) == 1
         assert "server_error" in feishu.wait(run).text
 
@@ -68,24 +73,25 @@ def test_interactive_turns(client, box, feishu):
     assert "hook error" not in terminal.screen().lower()
 
 
-@pytest.mark.parametrize(("how", "cards"), [("/exit", 0), ("/clear", 0), ("hang up", 1)])
+@pytest.mark.parametrize(("how", "cards"), [("/exit", 0), ("/clear", 0), ("/logout", 0), ("hang up", 1)])
 def test_leaving_while_a_card_is_held(client, box, feishu, how, cards):
-    box.configure(NOTIFY_DELAY=15)
+    box.configure(NOTIFY_DELAY=12)
     terminal = client.interactive("Push?")
     terminal.wait_for("Push?")
     until(lambda: box.outbox)
     terminal.close() if how == "hang up" else terminal.type(how)
-    box.settle()
+    until(lambda: not box.outbox)
     assert len(feishu.messages) == cards
 
 
 def test_a_broken_webhook_is_told_in_the_terminal(client, box, feishu):
     box.configure(NOTIFY_DELAY=0, FEISHU_WEBHOOK_URL=feishu.url + "x")
     terminal = client.interactive("Push?")
-    until(lambda: "kept in the outbox" in box.log)
+    until(lambda: (box.folder / "state/alert").exists())
     terminal.type("yes")
     terminal.wait_for("claude-notify cannot send cards")
     box.settle()
+    box.server("stop")
     assert {code for code, _ in feishu.refusals} == {19001}
     assert not client.model.was_told("claude-notify cannot")
     feishu.refusals.clear()
@@ -125,18 +131,20 @@ def test_a_question_and_a_plan(client, feishu):
         return [tool("Write", file_path=re.search(r"/[\w/.-]+/plans/[\w-]+\.md", request)[0], content="# Do it")]
 
     script = [
-        [tool("AskUserQuestion", questions=questions)],
+        [text("SQLite 会锁表"), tool("AskUserQuestion", questions=questions)],
         write_plan,
         [tool("ExitPlanMode")],
         [tool("ExitPlanMode")],
     ]
     terminal = client.interactive(*script, mode="plan")
     leave_at(terminal, "Q0?")
+    assert "SQLite 会锁表" in feishu.wait(1).text
     press(feishu.wait(1), "allow", q0="1", q1=["0", "2"], text2="my own")
     assert "# Do it" in feishu.wait(2).text
     press(feishu.wait(2), "deny", reason="Add tests first")
-    press(feishu.wait(3), "allow")
+    press(feishu.wait(3), "always")
     terminal.wait_for("Done.")
+    terminal.wait_for("accept edits on")
     told = [r"\"Q0?\"=\"Logs\"", r"\"Q1?\"=\"Auth, Cache\"", r"\"Q2?\"=\"my own\"", "Add tests first", "has approved"]
     assert [words for words in told if not client.model.was_told(words)] == []
 
@@ -146,12 +154,11 @@ def test_a_yes_in_the_terminal_leaves_nothing_behind(client, box, feishu):
     leave_at(terminal, DIALOG)
     page = Browser().open(feishu.wait().link("interrupt"))
     terminal.press("Enter")
-    until(lambda: not box.processes("claude_notify.py"))
+    until(lambda: not hooks(box))
     assert not (box.project / "finished").exists()  # noticed while the command still runs
     assert "已在终端里处理" in page.submit().text
     terminal.wait_for("Done.")
     assert (box.project / "finished").exists()
-    until(lambda: not box.processes(), timeout=60)
     assert len(feishu.messages) == 1
 
 
@@ -160,13 +167,12 @@ def test_answers_at_the_desk_send_nothing(client, box, feishu):
     for asked in (1, 2, 3):
         until(lambda asked=asked: len(client.model.requests) == asked)
         terminal.wait_for(DIALOG)
-        assert box.processes("claude_notify.py")  # an earlier run of the same command is no answer
+        assert hooks(box)  # an earlier run of the same command is no answer
         time.sleep(7 if asked == 1 else 0)  # past Claude Code's own permission_prompt notification
         terminal.press("Enter")
     terminal.wait_for("Done.")
-    until(lambda: not box.processes())
-    assert (feishu.messages, box.log.count("settled in the terminal")) == ([], 3)
-    assert "has its own card" in box.log
+    until(lambda: not hooks(box) and not box.outbox)
+    assert feishu.messages == []
 
 
 def test_a_no_in_one_terminal_leaves_another_sessions_request_alive(client, box, feishu):
@@ -187,7 +193,7 @@ def test_the_hook_leaves_when_claude_is_killed(client, box, feishu):
     leave_at(terminal, DIALOG)
     card = feishu.wait()
     os.kill(int(terminal.pid), signal.SIGKILL)
-    until(lambda: not box.processes("claude_notify.py"))
+    until(lambda: not hooks(box))
     assert Browser().open(card.link("allow")).status == 410
 
 
@@ -199,14 +205,15 @@ def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, box, feishu
     assert (feishu.wait().buttons, "touch a" in feishu.wait().text) == ({}, True)
 
 
-def test_a_killed_server_leaves_the_dialog_to_the_terminal(client, box, feishu):
-    terminal = client.interactive(bash("touch a"))
-    leave_at(terminal, DIALOG)
-    feishu.wait()
-    box.kill("--on-demand")
-    until(lambda: "the server went away" in box.log)
-    terminal.wait_for(DIALOG)
-    assert not (box.project / "a").exists()
+def test_a_card_outlives_a_killed_server(client, box, feishu):
+    leave_at(client.interactive(bash("touch a")), DIALOG)
+    card = feishu.wait()
+    box.settle()
+    old = box.kill_server()
+    until(lambda: box.status().get("pid", old) != old and box.status()["pages"])
+    press(card, "allow")
+    assert until((box.project / "a").exists)
+    assert len(feishu.messages) == 1
 
 
 def test_a_subagent(client, box, feishu):

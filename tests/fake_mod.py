@@ -1,0 +1,73 @@
+"""Stands in for an open Claude Code that has loaded our mod. It runs the mod's own two commands."""
+
+import contextlib
+import json
+import re
+import threading
+
+from sandbox import SESSION, Desk
+from stand_in import until
+
+COMMANDS = [{"name": name, "source": "builtin"} for name in ("compact", "clear", "model", "config")]
+COMMANDS += [{"name": "greet", "source": "user"}, {"name": "radio", "source": "plugin"}]
+
+
+class Mod(Desk):
+    def __init__(self, box, session=SESSION, mode="default"):
+        super().__init__(box)
+        self.session, self.mode, self.turn = session, mode, None
+        self.prompts, self.orders = [], []
+        self.drop = None  # why Claude Code would not take a prompt
+        self._lock = threading.Lock()
+        self.last_key(999)
+        self.status("idle", sessionId=session)
+        source = (box.plugin / "hooks/register.js").read_text()
+        # Our commands are not children of the process that stands in for Claude Code.
+        commands = [
+            json.loads(text).replace("$PPID", str(self.process.pid)) for text in re.findall(r'= (".*")', source)
+        ]
+        bridge, self._report = commands
+        self.bridge = box.start(["sh", "-c", bridge], {**self.env, "CLAUDE_PROJECT_DIR": str(box.project)})
+        self.bridge.stdin.write(b'{"hook_event_name": "ModBridge"}')
+        self.bridge.stdin.close()
+        threading.Thread(target=self._obey, daemon=True).start()
+        self.wait_until_known()
+
+    def wait_until_known(self):
+        until(lambda: self.session in self._box.status().get("bridges", []))
+
+    def report(self, **fields):
+        with self._lock:
+            state = {"session_id": self.session, "cwd": str(self._box.project), "turn_id": self.turn}
+            report = {"hook_event_name": "ModReport", **state, "permission_mode": self.mode, **fields}
+            self._box.run(["sh", "-c", self._report], self.env, report)
+
+    def begin_turn(self):
+        self.turn = "turn"
+        self.status("busy", sessionId=self.session)
+        self.report(about="turn.start")
+
+    def end_turn(self, answer=None):
+        if answer:
+            self._box.fire({**self._box.turn(answer), "session_id": self.session}, self.env, wait=False)
+        self.turn = None
+        self.status("idle", sessionId=self.session)
+        self.report(about="turn.complete")
+
+    def _carry_out(self, order):
+        if order["do"] == "commands":
+            return COMMANDS
+        if order["do"] == "submit" and not self.drop:
+            self.begin_turn()
+            self.prompts.append(order["text"])
+        if order["do"] == "abort":
+            self.end_turn()
+        if order.get("command") == "clear":
+            self.session = "cleared"
+        return {"drop": self.drop}
+
+    def _obey(self):
+        with contextlib.suppress(ValueError):  # the test is over, and has closed the pipe
+            for order in map(json.loads, self.bridge.stdout):
+                self.orders.append(order)
+                self.report(id=order["id"], answer={"result": self._carry_out(order)})

@@ -1,0 +1,270 @@
+"""/status, /stop, /new, /diff, /mute, /help, and messages that quote nothing."""
+
+import re
+import subprocess
+
+import pytest
+
+import callback_server as server
+from fake_feishu import tagged
+from fake_mod import Mod
+from sandbox import HEADLESS, SESSION, Desk, decision
+from stand_in import until
+from transcripts import append, assistant, tool, user
+
+
+@pytest.fixture
+def box(chat_box, app):
+    app.limits_rate = False
+    chat_box.configure(NOTIFY_DELAY=0)
+    yield chat_box
+    assert app.refusals == []
+    assert "met an error" not in chat_box.log
+
+
+def speak(box, name, answer, env=HEADLESS, **fields):
+    """A turn of the session `name`, which is also its title."""
+    box.transcript = box.transcript.with_name(f"{name}.jsonl")
+    append(box.transcript, {"type": "ai-title", "aiTitle": name})
+    box.fire({**box.turn(answer), "session_id": name, "permission_mode": "default", **fields}, env)
+
+
+def press_in_row(app, card, words, label):
+    """The first such button below the row that holds the words."""
+    nodes = tagged(card.elements)
+    start = next(index for index, node in enumerate(nodes) if words in node.get("content", ""))
+    button = next(node for node in nodes[start:] if node["tag"] == "button" and node["text"]["content"] == label)
+    return app.click(card, {"value": button["behaviors"][0]["value"]})
+
+
+# --- /status
+
+
+@pytest.mark.smoke
+def test_status_lists_every_live_session_and_those_that_wait_first(box, app):
+    speak(box, "idle", "Done.", Desk(box).env)
+    speak(box, "ended", "Done.")
+    mod = Mod(box, "working", "acceptEdits")
+    speak(box, "working", "Done.", mod.env)
+    append(box.transcript, user("go"), assistant(tool("Bash", command="make")))
+    mod.begin_turn()
+    speak(box, "asking", "Go on?")
+    speak(box, "approving", "Done.")
+    box.ask(box.request("Write") | {"session_id": "approving"})
+    app.wait(2)
+    Desk(box).status("busy", sessionId="stranger", cwd="/elsewhere")
+    box.cli("mute")
+    card = app.ask("/status")
+    rows = [re.sub(r" \d+s", "", line) for line in card.text.split("\n") if " · " in line]
+    assert rows == [
+        "shop · approving · waiting for an approval (Write) · default",
+        "shop · asking · waiting for a reply · default",
+        "elsewhere · stranger · working",
+        "shop · working · working (Bash) · acceptEdits",
+        "shop · idle · idle · default",
+    ]
+    assert "Muted for another" in card.text
+    assert [re.sub(r" \d+s", "", line) for line in box.cli("status").stdout.splitlines()[:5]] == rows
+    press_in_row(app, card, "shop · working", "Stop")
+    assert app.wait(3).text.startswith("Stopped: shop · working")
+    press_in_row(app, card, "asking", "Show the answer")
+    assert box.reply_to(app, app.wait(4))["session"] == "asking"
+
+
+def test_status_brings_a_request_to_the_bottom_and_shows_what_is_undelivered(box, app):
+    hook = box.ask(box.request(command="make"))
+    old = app.wait()
+    box.cli("mute")
+    box.fire(box.turn() | {"session_id": "muted"})
+    card = app.ask("/status")
+    assert "not delivered yet: 1" in card.text
+    app.click(card, "Show the request")
+    new = app.wait(2)
+    until(lambda: old.patches)
+    assert old.buttons == {}
+    app.click(new, "Approve")
+    assert decision(hook) == {"behavior": "allow"}
+
+
+def test_status_with_more_sessions_than_a_card_holds(box, app):
+    box.fire(box.turn("Done."))
+    for number in range(60):
+        Desk(box).status("busy", sessionId=f"s{number}", cwd="/" + "项目" * 20)
+    card = app.ask("/status")
+    rows = card.text.count("working")
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+        rows += card.text.count("working")
+    assert rows == 60
+
+
+# --- /stop
+
+
+def test_stop_overtakes_the_queue_of_a_run(box, app):
+    speak(box, "one", "Go on?")
+    box.reply_to(app, app.wait(), "HOLD")
+    app.answers_to(queued := app.say("next", app.wait()))
+    assert app.ask("/stop").text.startswith("Stopped")
+    assert "Not run" in app.answers_to(queued, 2)[1]
+    assert "No session is working" in until(lambda: "No session" in (told := app.ask("/stop").text) and told)
+    assert box.reply_to(app, app.wait(), "again")["pid"] == box.runs[0]["pid"]
+    assert [run["prompt"] for run in box.runs] == ["HOLD", "again"]
+
+
+def test_stop_asks_which_of_several_and_never_signals_a_terminal(box, app):
+    mod, desk = Mod(box, "with-mod"), Desk(box)
+    speak(box, "without", "Go on?", desk.env)
+    append(box.transcript, user("go"))
+    desk.status("busy", sessionId="without")
+    mod.begin_turn()
+    assert "cannot be stopped from here" in app.ask("/stop", app.wait()).text
+    offer = app.message_to(message := app.say("/stop"))
+    assert sorted(offer.buttons) == ["shop · with-mod", "shop · without"]
+    again = app.action(offer, "shop · without")
+    app.click(offer, "shop · with-mod")
+    assert app.answers_to(message, 2)[1].startswith("Stopped: shop · with-mod")
+    assert "has been used" in app.click(offer, again)["content"]
+    assert desk.process.poll() is None
+
+
+# --- /new
+
+
+@pytest.fixture
+def blog(box, app):
+    """A second project, with a gateway of its own. The first card is the shop's."""
+    speak(box, "shop-1", "Go on?", permission_mode="bypassPermissions")
+    (blog := box.root / "blog").mkdir()
+    speak(box, "blog-1", "Done.", {**HEADLESS, "ANTHROPIC_BASE_URL": "http://blog.invalid"}, cwd=str(blog))
+    return blog
+
+
+def test_new_in_the_named_project_has_its_gateway_and_no_wider_permissions(box, app, blog):
+    run = box.reply_to(app, app.wait(), "/new Blog fix the\ntitle")
+    assert run["arguments"] == ["-p", "--session-id", run["session"]]
+    assert (run["cwd"], run["prompt"]) == (str(blog), "fix the\ntitle")
+    assert run["env"]["ANTHROPIC_BASE_URL"] == "http://blog.invalid"
+    assert f"cd {blog} && claude --resume {run['session']}" in app.wait(2).text
+
+
+def test_new_in_the_quoted_cards_project(box, app, blog):
+    run = box.reply_to(app, app.wait(), "/new fix it")
+    assert run["arguments"] == ["-p", "--session-id", run["session"]]
+    assert run["cwd"] == str(box.project)
+
+
+def test_new_takes_no_path_and_offers_the_recent_projects(box, app, blog):
+    assert "/new [PROJECT] TEXT" in app.ask("/new blog").text
+    offer = app.ask("/new /etc fix it")
+    assert [label.split("/")[1] for label in offer.buttons] == ["blog", "shop"]
+    assert box.runs == []
+    app.click(offer, next(iter(offer.buttons)))
+    assert until(lambda: box.runs)[0]["cwd"] == str(blog)
+
+
+# --- Words that quote nothing
+
+
+def test_plain_words_go_to_the_one_session_that_waits_for_a_reply(box, app):
+    speak(box, "idle", "Done.", Desk(box).env)
+    speak(box, "asking", "Go on?")
+    assert "shop · asking" in app.ask("yes").text
+    assert until(lambda: box.runs)[0]["session"] == "asking"
+
+
+def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
+    box.fire(box.turn("Done."), HEADLESS)
+    assert "No session could take this" in app.ask("hello").text
+    speak(box, "one", "Go on?")
+    speak(box, "two", "Go on?")
+    offer = app.ask("yes")
+    assert box.runs == []
+    assert app.click(offer, "shop · two", user="ou_stranger")["type"] == "error"
+    app.click(offer, "shop · two")
+    (run,) = until(lambda: box.runs)
+    assert (run["session"], run["prompt"]) == ("two", "yes")
+
+
+# --- /diff
+
+
+def git(box, *arguments):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+    subprocess.run(["git", *identity, *arguments], cwd=box.project, env=box.env, check=True, capture_output=True)
+
+
+@pytest.fixture
+def repository(box):
+    git(box, "init")
+    (box.project / "a.py").write_text("one\ntwo\n")
+    git(box, "add", ".")
+    git(box, "commit", "-m", "first")
+    box.fire(box.turn(), HEADLESS)
+
+
+def test_diff_is_masked_and_runs_nothing_that_the_repository_configures(box, app, repository):
+    (box.project / ".git/info/attributes").write_text("* diff=evil filter=evil\n")
+    trap = f"touch {box.root}/ran; cat"
+    for key in ("core.fsmonitor", "diff.external", "diff.evil.textconv", "filter.evil.clean", "filter.evil.process"):
+        git(box, "config", key, trap)
+    git(box, "config", "filter.evil.required", "true")
+    (box.project / "a.py").write_text("one\nDB_PASSWORD=Xk9mQ2vL7pRw\n")
+    (box.project / "新.txt").write_text("new\n")
+    (box.project / "link").symlink_to(box.folder / ".env")
+    index = (box.project / ".git/index").stat().st_mtime_ns
+    text = app.ask("/diff").text
+    assert text.startswith("3 files, +2 -1\na.py  +1 -1\n")
+    assert "-two\n+DB_PASSWORD=***" in text
+    assert "+++ b/新.txt\n+new" in text
+    assert "FEISHU" not in text
+    assert not (box.root / "ran").exists()
+    assert (box.project / ".git/index").stat().st_mtime_ns == index
+
+
+def test_a_long_diff_has_pages_and_one_past_the_limit_only_its_summary(box, app, repository):
+    assert "There are none" in app.ask("/diff", app.wait()).text
+    (box.project / "a.py").write_text("".join(f"line {n}\n" for n in range(5000)))
+    card = app.ask("/diff")
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+    assert "+line 4999" in card.text
+    (box.project / "a.py").write_text("a long line\n" * 100_000)
+    assert app.ask("/diff").text.endswith(
+        "a.py  +100000 -2\nThe diff is larger than 1 MB, so only its summary is shown."
+    )
+
+
+def test_diff_outside_a_repository_and_before_its_first_commit(box, app):
+    box.fire(box.turn(), HEADLESS)
+    assert "a repository?" in app.ask("/diff").text
+    git(box, "init")
+    (box.project / "a").write_text("new\n")
+    git(box, "add", "a")
+    assert "+new" in app.ask("/diff").text
+
+
+# --- /mute and /help
+
+
+@pytest.mark.parametrize("slash", ["/", "、", "／"])
+def test_mute_and_unmute(box, app, slash):
+    box.fire(box.turn("Done."))
+    assert "Muted for 2h 0m" in app.ask(f"{slash}mute").text
+    assert "Muted for 30m" in app.ask(f"{slash}Mute 30m").text
+    box.fire(box.turn("Still open?"))
+    assert app.cards == []
+    assert "Cards are on" in app.ask(f"{slash}unmute").text
+    assert "Still open?" in app.wait().text
+
+
+@pytest.mark.parametrize(("lang", "words"), [("en", "uncommitted"), ("zh", "还没提交")])
+def test_help_lists_the_table_and_only_the_owner_is_answered(box, app, lang, words):
+    box.configure(NOTIFY_LANG=lang)
+    box.fire(box.turn("Done.") | {"session_id": SESSION})
+    for name in server.COMMANDS:
+        app.say(f"/{name}", user="ou_stranger")
+    text = app.ask("/help").text
+    assert words in text
+    assert [name for name in server.COMMANDS if f"\n/{name} " not in text] == []
+    assert len(app.messages) == 1

@@ -1,0 +1,391 @@
+"""Secrets are masked, and nothing is approved with something hidden that could matter. All secrets are made up."""
+
+import base64
+import os
+import random
+import re
+import shlex
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import callback_server as server
+import claude_notify as cn
+from events import hook_event, request_event
+from fake_feishu import Message
+from transcripts import append, assistant, result, thinking, tool, user
+
+HOOK = "https://open.feishu.cn/open-apis/bot/v2/hook/"
+PW = "Xk9mQ2vL7pRw"
+SECRET = "Zq8x" * 9
+KEY = "-----BEGIN RSA PRIVATE KEY-----{0}" + SECRET + "{0}" + SECRET + "{0}-----END RSA PRIVATE KEY-----"
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        *(prefix + SECRET for prefix in ("sk-ant-api03-", "ghp_", "github_pat_", "xoxb-1-", "glpat-", "AIza", HOOK)),
+        f"密钥是sk-{SECRET}。",
+        f"eyJ{SECRET}.eyJ{SECRET}.{SECRET}",
+        KEY.format("\n"),
+        KEY.format("\\n"),
+        KEY.format("\n-"),
+        KEY.format("\n")[:90],
+        "postgres://app:Zq8x@Zq8x@db/shop",
+        "redis://:Zq8x@db",
+        "curl -H 'Authorization: Bearer Zq8x' host",
+        '{"Authorization": "Basic Zq8xZq8x=="}',
+        "curl -u admin:Zq8x host",
+        "SOMETHING_KEY=Zq8x",
+        "export DB_PASSWORD='Zq8x & Zq8x'",
+        'PGPASSWORD="Zq8x" psql',
+        "AWS_SECRET_ACCESS_KEY=/Zq8x/Zq8x+",
+        "SECRET_KEY_BASE: Zq8xZq8x",
+        'api_key = "Zq8xZq8x"',
+        '{\\"clientSecret\\": \\"Zq8x\\"}',
+        "password: Zq8xZq8x",
+        "mysql --password=Zq8x",
+        "mysql -u root -pZq8x shop",
+        "sshpass -p Zq8x ssh host",
+        "# db\nDB_PASSWORD='$Zq8x&Zq8x'",
+        "**Password:** Zq8xZq8x",
+        "API_KEY：Zq8xZq8x",
+        'API_KEY: str = "Zq8x"',
+        "'password' => 'Zq8x'",
+        'curl -d \'{"password": "Zq8x Zq8x"}\'',
+        f"AccountKey={SECRET}==;",
+        f"https://{SECRET}@git.example/a",
+        "postgres://app:Zq8x/Zq8x@db/shop",
+        "Authorization: Api-Key Zq8xZq8x",
+        "Cookie: theme=dark; session=Zq8xZq8x",
+        'TOKEN=Zq8x; curl -H "X-Token: $TOKEN" host | jq .',
+        KEY.format("\n> Proc-Type: 4,ENCRYPTED\n> ")[:115],
+        "deploy --token Zq8xZq8x",
+        "https://api.example/v1?page=2&access_token=Zq8xZq8x&x=1",
+    ],
+)
+def test_secrets_are_masked(leak):
+    assert "Zq8x" not in cn.mask(leak)
+
+
+@pytest.mark.parametrize("leak", ["**API_KEY**: `Zq8x`", "Authorization: Bearer `Zq8x`", "PASSWORD=ab(Zq8x&Zq8x"])
+def test_secrets_are_masked_in_prose(leak):
+    assert "Zq8x" not in cn.mask(leak)
+
+
+def test_a_random_password_is_masked_whatever_its_characters():
+    rng, alphabet = random.Random(1), "abcdefghijklmnopqrstuvwxyz0123456789!@#%^&*(-_=+)$"
+    keys = ["".join(rng.choices(alphabet, k=50)) for _ in range(2000)]
+    # Those that hold a well-formed $(command) are shown from there on.
+    leaked = [key for key in keys if "$(" not in key and cn.mask(f"SECRET_KEY={key}").rstrip(")") != "SECRET_KEY=***"]
+    assert leaked == []
+
+
+def test_masking_keeps_what_is_around_a_secret():
+    assert (
+        cn.mask("Set `API_KEY=a&b;c` and AKIA" + "A1" * 8 + "，然后重启") == "Set `API_KEY=***` and AKIA***，然后重启"
+    )
+
+
+@pytest.mark.parametrize(
+    "ordinary",
+    [
+        "commit 3f786850e387550fdab836ed7e6dc881de23001b in /home/me/src/token_store/keys.py",
+        "sorted(rows, key=len); Column(primary_key=True); max_tokens=1024",
+        'api_key = os.environ["API_KEY"]',
+        "token = lexer.next_token()",
+        "connect(password=password, token=self.token)",
+        "def login(password: str, api_key: Optional[str])",
+        "API_KEY=$API_KEY TOKEN=${TOKEN} SSH_KEY=~/.ssh/id_ed25519 API_KEY=<your key> USE_TOKEN=true",
+        "if token == other or SECRET == 5",
+        "npm_config_registry_mirror and sk-learn-compatible-models, task-1234567890abcdefgh",
+        "Authorization: required for every route. Send Authorization: Bearer $TOKEN",
+        "ssh://git@host:22/repo and http://localhost:8080/a@b",
+        "Use --token option, with password: SecretStr",
+        "http://localhost:3000?email=a@b.example postgres://app:${PASSWORD}@db",
+        "API_KEY=process.env.API_KEY SSH_KEY=keys/id_rsa password=db_password API_KEY=get_key() KEY=$(cat key)",
+        "cache_key=3f786850e387550fdab836ed7e6dc881de23001b",
+        "The key: keep it simple. Tests pass: 1234567",
+    ],
+)
+def test_ordinary_text_stays_readable(ordinary):
+    assert cn.mask(ordinary) == ordinary
+
+
+@pytest.mark.parametrize("rule", cn.SECRET_RULES, ids=lambda rule: rule.example[:20])
+def test_each_rule_masks_its_own_example(rule, monkeypatch):
+    monkeypatch.setattr(cn, "SECRET_RULES", [rule])
+    monkeypatch.setattr(cn, "LABEL_HINTS", "")
+    assert PW in rule.example
+    assert PW not in cn.mask(rule.example)
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        "curl https://a.example \\\n  -H 'Accept: */*' \\\n  -u admin:PW",
+        "mysql -h db \\\n  -pPW shop",
+        "/usr/bin/mysqldump -uroot -p'PW' shop",
+        "docker login -u me -p PW",
+        "smtps://me@example.com:PW@host",
+        "root:PW@tcp(db:3306)/shop",
+        "-eyJhbGciOiJI.eyJzdWIiOiIx.PW\n+x",
+        'const API_KEY: &str = "PW";',
+        'SECRET_KEY = b"PW"',
+        'os.getenv("DB_PASSWORD", "PW")',
+        "os.environ.get('API_TOKEN', 'PW')",
+        "<password>PW</password>",
+        "ENV DB_PASSWORD PW",
+        "DB_PASSWORD_STAGING=PW",
+        "PROD_API_KEY_V2=PW",
+        "VOLC_SK=PW",
+        "spring.datasource.password=PW",
+        "- name: DB_PASSWORD\n  value: PW",
+        '{"name": "API_TOKEN", "value": "PW"}',
+        "数据库密码：PW",
+        "密钥：PW",
+        "密码是 PW，请保管好",
+        "redis-cli -h db -a PW",
+        "CREATE USER app WITH PASSWORD 'PW'",
+        "alter user app identified by 'PW'",
+        'dbPassword := "PW"',
+        "Server=db;Pwd=PW;",
+        "-H 'X-Api-Key: PW'",
+    ],
+)
+def test_everyday_secrets_are_masked(leak):
+    assert PW not in cn.mask(leak.replace("PW", PW))
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("POSTGRES_PASSWORD: super_secret_pw", "POSTGRES_PASSWORD: ***"),
+        ("password: MySecretPass", "password: ***"),
+        ("password = hunterhunter", "password = ***"),
+        ("password: Xk9&mQ2vL7pRw", "password: ***"),
+        ("Auth{User: user, Password: password}", None),
+        ("OPENAI_API_KEY= python3 -m pytest", None),
+        ("find /var/lib/mysql -path '*prod*' -delete", None),
+        ("aws s3api delete-object --bucket prod --key backups/2026/customers-full", None),
+        ("PASSWORD_COMMAND=reboot TOKEN_FILE=a GIT_ASKPASS=helper git push", None),
+        ("1. Find -----BEGIN PRIVATE KEY-----\n2. Drop the table\n3. Find -----END PRIVATE KEY-----", None),
+    ],
+)
+def test_exactly_the_secret_is_masked(text, masked):
+    assert cn.mask(text) == (masked or text)
+
+
+@pytest.mark.parametrize("offset", range(-30, 5, 5))
+def test_a_secret_is_found_where_two_pieces_of_a_long_text_meet(offset):
+    text = " " * (cn.SCAN_BYTES + offset) + f"DB_PASSWORD={PW} ghp_{PW * 500} end"
+    assert cn.mask(text).strip() == "DB_PASSWORD=*** ghp_*** end"
+
+
+def test_past_the_limit_of_candidates_the_rest_is_hidden_and_the_ending_stays():
+    text = f"A_TOKEN={PW}\n" * (cn.MAX_CANDIDATES + 5000) + "Shall I go on?"
+    assert PW not in cn.mask(text)
+    assert cn.mask(text).endswith("\nShall I go on?")
+
+
+# --- Approving
+
+
+def made_up_key():
+    der = b"\x30\x82\x01\x00" + random.Random(3).randbytes(256)
+    body = "\n".join(textwrap.wrap(base64.b64encode(der).decode(), 64))
+    return f"-----BEGIN PRIVATE KEY-----\n{body}\n-----END PRIVATE KEY-----\n"
+
+
+def card_for(tool_name, suggestions=(), **arguments):
+    return server.RequestCard(request_event(tool_name, suggestions, **arguments), "token")
+
+
+def shown(card):
+    return Message(cn.render(card.notice()))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Bash", {"command": f"API_KEY={PW} make deploy"}),
+        ("Bash", {"command": f'export GH_TOKEN=ghp_{PW * 3}; gh api -H "x: $GH_TOKEN" user'}),
+        ("Bash", {"command": f"psql postgres://app:{PW}@db/shop"}),
+        ("Bash", {"command": f"curl -H 'Authorization: Bearer {PW}' https://a.example"}),
+        ("Write", {"file_path": "/.env", "content": f'DB_PASSWORD="{PW}"\nSTRIPE_KEY={PW}\n'}),
+        ("Write", {"file_path": "/a.yml", "content": f"db:\n  password: {PW}\n"}),
+        ("Write", {"file_path": "/key.pem", "content": made_up_key()}),
+        ("Edit", {"file_path": "/.env", "old_string": f"API_KEY={PW}", "new_string": f"API_KEY={PW}2"}),
+        ("mcp__db__login", {"password": PW}),
+    ],
+)
+def test_what_is_plainly_a_secret_stays_masked_and_takes_one_press(home, name, arguments):
+    card = shown(card_for(name, **arguments))
+    assert "***" in card.text
+    assert PW not in str(card)
+    assert "Approve" in card.buttons
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ("X_KEY=reboot; nohup $X_KEY", "reboot"),
+        ("S3_KEY=db-2026.tar; aws s3 rm s3://prod/$S3_KEY", "db-2026.tar"),
+        ("S3_KEY=db-2026.tar ./delete.sh", "db-2026.tar"),
+        ("API_TOKEN=reboot; ${API_TOKEN:-ls}", "reboot"),
+        ("export KEY=reboot; printenv KEY | sh", "reboot"),
+        ("# -----BEGIN PRIVATE KEY-----\n/usr/sbin/poweroff", "poweroff"),
+        (made_up_key().replace("-----END", "reboot\n-----END"), "reboot"),
+        ("TOKEN=abc;reboot", "reboot"),
+        ("TOKEN=`reboot`", "reboot"),
+        ('TOKEN="abc$(reboot)"', "reboot"),
+        ("eval TOKEN='x; reboot'", "reboot"),
+        ("curl http://u:pw$(reboot)@host", "reboot"),
+        ("psql --password production1", "production1"),
+        ("rm -r password: production1", "production1"),
+        ("sudo -u mysql find / -prune", "rune"),
+    ],
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text: card_for("Bash", command=text),
+        lambda text: card_for("Write", file_path="/Makefile", content=text),
+        lambda text: card_for("ExitPlanMode", plan=f"```sh\n{text}\n```"),
+        lambda text: card_for("mcp__ci__run", script=text),
+        lambda text: card_for("AskUserQuestion", questions=[{"question": text}]),
+        lambda text: card_for("Bash", [{"type": "addRules", "rules": [{"ruleContent": text}]}], command="ls"),
+    ],
+    ids=["command", "file", "plan", "MCP", "question", "rule"],
+)
+def test_what_could_matter_is_shown_before_anything_is_approved(home, make, text, hidden):
+    card = make(text)
+    if hidden not in shown(card).text:
+        assert not card.can_be_approved()
+        assert next(iter(shown(card).buttons)) == "Show what is hidden"
+        assert "sends that text to Feishu" in shown(card).text
+        card.start_over(reveal=True)
+        assert hidden not in str(card.closed("was_approved", "green", ["-"], granted=True))
+    assert hidden in shown(card).text
+    assert card.can_be_approved()
+
+
+def test_revealing_leaves_what_is_plainly_a_secret_masked(home):
+    card = card_for("Bash", command=f"X_KEY=reboot GH=ghp_{PW * 3} sh -c '$X_KEY'")
+    card.start_over(reveal=True)
+    assert "X_KEY=reboot GH=ghp_*** sh" in shown(card).text
+
+
+LABELS = ["API_KEY", "X_KEY", "TOKEN", "password", "--token", "--password", "--key", "DB_PASSWORD_OLD", "密码"]
+GAPS = ["=", "=", "= ", " = ", ": ", ":", " ", "='", '="', "=\\\n"]
+GLUE = [" ", " ", " ", "; ", " && ", " | ", "\n", " \\\n", ";", "'", '"', "&"]
+FRAGMENTS = [
+    "sudo",
+    "env",
+    "mysql",
+    "-p",
+    "curl -u a:",
+    "redis-cli -a",
+    "-----BEGIN PRIVATE KEY-----",
+    "Bearer",
+    "://a:",
+]
+
+
+def random_command(rng):
+    """Each program and operand is a word of its own, such as w12x."""
+    parts = []
+    for number in range(rng.randint(2, 7)):
+        word = rng.choice(["w{}x", "w{}xAbCdEf0123456789abcd", "/opt/w{}x"]).format(number)
+        before = rng.choice(["", rng.choice(LABELS) + rng.choice(GAPS), rng.choice(FRAGMENTS) + rng.choice(GLUE)])
+        parts += [before, word, rng.choice(GLUE)]
+    return "".join(parts)
+
+
+def test_an_approvable_card_shows_every_program_and_every_operand(home):
+    rng, judged = random.Random(os.environ.get("TEST_SEED", "1")), 0
+    for _ in range(6000):
+        command = random_command(rng)
+        lexer = shlex.shlex(command.replace("\\\n", ""), posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        try:
+            words = list(lexer)
+        except ValueError:
+            continue
+        fields = {"tool_name": "Bash", "tool_input": {"command": command}}
+        request = cn.MaskedRequest(fields, cn.request_blocks(fields, "en"))
+        if request.has_secrets and not request.is_doubtful:
+            judged += 1
+            text = request.blocks()[0].text
+            for word in words:
+                if re.fullmatch(r"(?:/opt/)?w\w+", word):  # and not a credential's name with its value
+                    assert word in re.sub("['\"]|\\\\\n", "", text), command
+    assert judged > 100
+
+
+def test_under_one_in_a_hundred_files_of_the_standard_library_takes_the_extra_press():
+    library = Path(sysconfig.get_path("stdlib"))
+    paths = [
+        path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.relative_to(library).parts)
+    ]
+    doubtful = []
+    for path in paths:
+        fields = {
+            "tool_name": "Write",
+            "tool_input": {"file_path": "a.py", "content": path.read_text("utf-8", "replace")},
+        }
+        if cn.MaskedRequest(fields, cn.request_blocks(fields, "en")).is_doubtful:
+            doubtful.append(path.name)
+    assert len(paths) > 300
+    assert len(doubtful) < len(paths) / 100, doubtful
+
+
+def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(home, tmp_path):
+    secret = f"ghp_{PW * 3}"
+    project = tmp_path / secret
+    calls = [assistant(tool("Write", "w", file_path=secret)), result("w"), assistant(tool("Bash", "b", command=secret))]
+    calls += [result("b", "auto mode", toolDenialKind="automode-blocked"), assistant(thinking(secret), secret)]
+    titled = append(project / "titled.jsonl", user(secret, 99), {"type": "ai-title", "aiTitle": secret}, *calls)
+    untitled = append(project / "untitled.jsonl", user(secret, 99), *calls)
+    append(project / "titled/subagents/agent-a.meta.json", {"description": secret})
+    option = dict.fromkeys(["label", "description", "preview"], secret)
+    rule = {"type": "addRules", "behavior": "allow", "destination": "session", "rules": [{"ruleContent": secret}]}
+    inputs = {
+        "Bash": {"command": secret, "description": secret},
+        "Edit": dict.fromkeys(["file_path", "old_string", "new_string"], secret),
+        "ExitPlanMode": {"plan": secret},
+        "AskUserQuestion": {"questions": [{"question": secret, "header": secret, "options": [option]}]},
+        secret: {secret: [secret]},
+    }
+    texts = ["last_assistant_message", "error", "error_details", "message", "agent_type", "reason", "permission_mode"]
+    common = {**dict.fromkeys(texts, secret), "cwd": str(project), "session_id": "s", "agent_id": "a"}
+    common.update(background_tasks=[{"description": secret}], session_crons=[{"prompt": secret}])
+    events = [{"hook_event_name": name} for name in ("Stop", "StopFailure")]
+    events += [{"hook_event_name": "Notification", "notification_type": "elicitation_dialog"}]
+    events += [
+        {
+            "hook_event_name": "PermissionRequest",
+            "tool_name": name,
+            "tool_input": arguments,
+            "permission_suggestions": [rule],
+        }
+        for name, arguments in inputs.items()
+    ]
+    for transcript in (titled, untitled):
+        for fields in events:
+            event = hook_event({**common, **fields, "transcript_path": str(transcript)})
+            notices = [cn.plan_event(event).notice, cn.plan_event(event._replace(from_chat=True)).notice]
+            if event.name == "PermissionRequest":
+                card = server.RequestCard(event, "t")
+                notices += [
+                    card.notice(),
+                    card.closed("was_over", "grey", ["-"]),
+                    server.with_links(event, "http://a", "t"),
+                ]
+            for notice in notices:
+                assert "ghp_***" in str(notice)
+                assert PW not in str(notice)
+            cn.log(secret, event)
+    assert PW not in cn.LOG_FILE.read_text()

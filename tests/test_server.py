@@ -1,0 +1,181 @@
+"""The server's lifetime, and upgrades."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import isolation
+from browser import press
+from fake_app import APP_ID, OWNER, ChatMessage
+from sandbox import HEADLESS, MODULES, REPOSITORY, Desk, decision, set_constants
+from stand_in import until
+
+
+def stays(box):
+    time.sleep(1)  # past two of its checks
+    return bool(box.status())
+
+
+def test_it_stays_for_an_open_session_and_for_a_day_after_the_last_card(box, feishu):
+    box.tune(LINGER_SECONDS=0.5)
+    desk = Desk(box)
+    box.fire(box.turn("Done."), desk.env)
+    assert stays(box)
+    box.fire(box.turn())
+    desk.process.kill()
+    desk.process.wait()
+    os.utime(box.folder / "state/marks/last-card", (0, time.time() - 23.9 * 3600))
+    assert stays(box)
+    os.utime(box.folder / "state/marks/last-card", (0, time.time() - 24.1 * 3600))
+    until(lambda: not box.processes())
+    assert "Not running" in box.server("status").stdout
+
+
+def test_it_stays_while_something_is_owed(box, feishu):
+    box.tune(LINGER_SECONDS=0.5)
+    feishu.down = True
+    box.fire(box.turn())
+    assert stays(box)
+
+
+def test_it_leaves_when_its_state_folder_is_deleted(chat_box, app):
+    chat_box.fire(chat_box.turn())
+    old, link = chat_box.status()["pid"], app.link()
+    shutil.rmtree(chat_box.folder / "state", ignore_errors=True)
+    chat_box.fire(chat_box.turn("Second?"))
+    until(lambda: not link.open and old not in chat_box.processes())
+    assert "Second?" in app.wait(2).text
+    assert chat_box.status()
+
+
+def test_in_the_foreground_there_is_only_one(box, feishu):
+    server = box.start(["python3", box.folder / "callback_server.py"])
+    assert b"http://127.0.0.1:" in server.stdout.readline()
+    assert "already running" in box.server().stderr
+    server.send_signal(signal.SIGINT)
+    assert server.wait(30) == 0
+
+
+def test_a_frozen_server_holds_up_no_hook_and_loses_no_card(box, feishu):
+    box.tune(START_SECONDS=1, HAND_OFF_SECONDS=0.3)
+    box.fire(box.turn("Done."))
+    os.kill(box.status()["pid"], signal.SIGSTOP)
+    box.fire(box.turn(), wait=False)
+    assert "Shall I go on?" in feishu.wait().text
+
+
+@pytest.mark.isolated
+def test_a_session_in_another_container_is_left_to_a_worker(chat_box, app):
+    box = chat_box
+    box.fire(box.turn("Done.") | {"session_id": "outside"})
+    assert box.run(["unshare", "-m", *box.command()], stdin=box.turn()).returncode == 0
+    assert "Reply to this" not in app.wait().text
+    box.settle()
+    assert "Not run" in app.ask("go", app.wait()).text
+    assert box.runs == []
+
+
+@pytest.mark.parametrize("where", ["in place", "in another folder", "with another protocol"])
+def test_a_newer_version_takes_over_and_nothing_is_lost(chat_box, app, where):
+    box = chat_box
+    box.fire(box.turn(), {**HEADLESS, "ANTHROPIC_BASE_URL": "http://gateway.invalid"})
+    hook = box.ask(box.request(command="make") | {"session_id": "another"})
+    card, old, first_link = app.wait(2), box.status()["pid"], app.link()
+    folder = box.folder
+    if where != "in place":
+        (folder := box.root / "newer").mkdir()
+        for name in MODULES:
+            shutil.copy(box.folder / name, folder)
+    set_constants(folder, {"PROTOCOL": 4} if "protocol" in where else {"__version__": "0.10.0"})
+    box.run(["python3", folder / "claude_notify.py"], stdin=box.turn("Newer?") | {"session_id": "newer"})
+    assert "Newer?" in app.card_with("Newer?").text
+    until(lambda: not first_link.open and old not in box.processes())
+    assert box.status()["pid"] in box.processes(f"{folder}/callback_server.py")
+    if "protocol" in where:  # the older hook cannot be served, so its request is left to the terminal, and says so
+        assert decision(hook) is None
+        until(lambda: card.patches)
+    else:
+        until(lambda: box.status()["waiting"] and app.click(card, "Approve")["type"] == "success")
+        assert decision(hook) == {"behavior": "allow"}
+    assert box.reply_to(app, app.wait())["env"]["ANTHROPIC_BASE_URL"] == "http://gateway.invalid"
+
+
+# --- From 0.2.0
+
+STORED = json.loads((Path(__file__).parent / "stored_by_0_2_0.json").read_text(encoding="utf-8"))
+
+
+def check_out_0_2_0(folder):
+    folder.mkdir()
+    for name in MODULES:
+        shown = subprocess.run(["git", "-C", REPOSITORY, "show", f"8e7cb60:{name}"], capture_output=True)
+        if shown.returncode:
+            isolation.missing("needs the repository's history")
+        (folder / name).write_bytes(shown.stdout)
+
+
+def test_what_0_2_0_stored_opens_whole_under_its_registered_command(chat_box, app):
+    box = chat_box
+    destination = hashlib.sha256(json.dumps([app.origin, APP_ID, OWNER]).encode()).hexdigest()[:24]
+    for name, record in STORED["files"].items():
+        if "fired" in record:
+            record = {**record, "fired": time.time() - 100}
+        (box.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(record).replace("$FOLDER", str(box.folder)).replace("$DESTINATION", destination)
+        (box.folder / name).write_text(text)
+    question, request = STORED["cards"]
+    app.messages.append(open_card := ChatMessage({"msg_type": "interactive", "card": {}}, "earlier"))
+    open_card.id = request
+    box.run(["sh", "-c", STORED["command"].replace("$FOLDER", str(box.folder))], HEADLESS, box.turn("Done."))
+    until(lambda: not box.outbox)
+    assert sorted(card["card"]["header"]["subtitle"]["content"] for card in app.cards) == ["Held?", "Parked?"]
+    assert open_card.title.startswith("No longer waiting")
+    assert box.reply_to(app, SimpleNamespace(id=question))["prompt"] == "go"
+
+
+def test_an_upgrade_while_0_2_0_runs_with_a_parked_card_a_held_card_and_a_waiting_request(bare_box, app):
+    box = bare_box
+    check_out_0_2_0(box.folder)
+    app.limits_rate = False
+    box.cli("install")
+    box.configure(**app.settings, NOTIFY_LANG="en")
+    box.use_client(REPOSITORY / "tests/fake_claude.py")
+    old_command, desk = box.command(), Desk(box)
+    box.fire(box.turn("Sent?"), {**HEADLESS, "ANTHROPIC_BASE_URL": "http://gateway.invalid"})
+    hook = box.ask(box.request(command="make") | {"session_id": "waiting"})
+    request = app.wait(2)
+    app.script = [(400, {"code": 230006})]
+    box.fire(box.turn("Parked?") | {"session_id": "parked"})
+    box.fire(box.turn("Held?") | {"session_id": "held"}, desk.env, wait=False)
+    until(lambda: len(box.outbox) == 3 and all(path.read_bytes() for path in box.outbox))
+    old = box.status()["pid"]
+
+    box.install()
+    box.run(old_command, stdin=box.turn("Meanwhile?") | {"session_id": "meanwhile"})
+    desk.last_key(999)
+    for words in ("Meanwhile?", "Parked?", "Held?"):
+        app.card_with(words)
+    app.click(request, "Approve")
+    assert decision(hook) == {"behavior": "allow"}
+    until(lambda: box.status().get("protocol") and old not in box.processes() and len(app.links) == 2)
+    assert box.reply_to(app, app.wait())["env"]["ANTHROPIC_BASE_URL"] == "http://gateway.invalid"
+    app.card_with("Did: go")
+    assert len(app.cards) == 6
+
+
+def test_an_idle_server_of_0_2_0_in_another_folder_is_replaced(box, feishu):
+    check_out_0_2_0(old := box.root / "old")
+    server = box.start(["python3", old / "callback_server.py"])
+    server.stdout.readline()
+    hook = box.ask(box.request(command="make"))
+    press(feishu.wait(), "allow")
+    assert decision(hook) == {"behavior": "allow"}
+    assert server.wait(30) == 0
