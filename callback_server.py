@@ -1098,6 +1098,7 @@ class Request:
         self._was_told = False  # whether the user has any message about it
         self._is_undeliverable = self._is_unsure = self._is_summoned = False
         self._warned_of: list[int] = []
+        self._statuses: list[str] = []  # of its session since it began
         self._quiet_until = 0.0
         self._hides_dialog = event.is_attended and bool(event.field("agent_id"))
         self._desk = core.Desk(event)
@@ -1128,6 +1129,15 @@ class Request:
 
     # The terminal's side.
 
+    def note_status(self, status: str) -> None:
+        """The mod tells at once when a dialog has opened, and when none is open any more."""
+        if status and not self.event.field("agent_id"):  # a subagent's dialog is not among them while we wait
+            self._statuses.append(status)
+        self.changed.set()
+
+    def _dialog_has_closed(self) -> bool:
+        return ("waiting" in self._statuses and self._statuses[-1] != "waiting") or self._watch.answered()
+
     def _key_was_pressed(self) -> bool:
         return (self._desk.last_keystroke() or 0) > self._keystroke
 
@@ -1136,7 +1146,7 @@ class Request:
         with self._lock:
             if self.stage is Stage.CLOSED:
                 return self.verdict.ending
-            if self.stage is not Stage.DECIDED and self._watch.answered():  # our own decision leaves the same signs
+            if self.stage is not Stage.DECIDED and self._dialog_has_closed():  # our own decision leaves the same signs
                 return Ending.TERMINAL
             if not self._hooks or self.event.client.has_died():
                 return Ending.GONE
@@ -1333,7 +1343,7 @@ class Request:
             ending = self._pause()
         # Esc or No in the terminal ends the hook a moment before Claude Code records it.
         may_have_sign = ending is Ending.GONE and self.event.is_attended and self.stage is not Stage.DECIDED
-        if may_have_sign and wait_until(self._watch.answered, SIGN_SECONDS):
+        if may_have_sign and wait_until(self._dialog_has_closed, SIGN_SECONDS):
             return Ending.TERMINAL
         return ending
 
@@ -4398,8 +4408,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
         peer.dismiss()
         if not session:
             return
-        for request in self.state.requests.of_session(session.id):  # its dialog may just have closed
-            request.changed.set()
+        for request in self.state.requests.of_session(session.id):
+            request.note_status(report.field("status"))
         if session.questions and report.field("about") == "turn.start":
             time.sleep(core.CATCH_UP_SECONDS)  # the transcript tells who began the turn
             session.close_answered_questions()
@@ -4683,8 +4693,8 @@ let reports = Promise.resolve()
 async function sendReport($, fields) {
   const mode = await $.state.get({ plugin: 'engine', key: 'mode' })
   const state = { session_id: await $.session.id(), cwd: await $.session.root(), turn_id: turnId }
-  const report = { hook_event_name: 'ModReport', ...state, permission_mode: mode.value, ...fields }
-  await $.process.run(['/bin/sh', '-c', REPORT], { stdin: JSON.stringify(report) })
+  const event = { hook_event_name: 'ModReport', ...state, permission_mode: mode.value, ...fields }
+  await $.process.run(['/bin/sh', '-c', REPORT], { stdin: JSON.stringify(event) })
 }
 
 // In order, and never in Claude Code's way.
@@ -4729,8 +4739,8 @@ export function register(on) {
     if (e.isInteractive) listen($).catch(() => {})
     return started
   })
-  on('session.*', { status: ['busy', 'idle'] }, ($, e, next) => {
-    report($, { about: 'status' })
+  on('session.*', { status: ['busy', 'idle', 'waiting'] }, ($, e, next) => {
+    report($, { about: 'status', status: e.status })
     return next(e)
   })
   on('state.set', { plugin: 'engine', key: 'mode' }, ($, e, next) => {

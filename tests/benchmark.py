@@ -1,16 +1,15 @@
 """Times what a user waits for, in multiples of `python3 -c pass` measured in turn with it.
 
-    python3 tests/benchmark.py [--runs N] [hook] [tls] [page] [chat] [text]
+    python3 tests/benchmark.py [--runs N] [hook] [tls] [page] [chat] [commands] [text]
 
 It installs into a throw-away HOME, with the interpreter that runs it, and talks to stand-ins on loopback.
-The inputs are drawn anew on each run. Memory figures need Linux, and `tls` needs openssl.
+The inputs are drawn anew on each run. `tls` needs openssl.
+See also benchmark_load.py and benchmark_client.py.
 """
 
 import argparse
-import contextlib
 import json
 import random
-import re
 import shutil
 import ssl
 import statistics
@@ -23,6 +22,7 @@ from pathlib import Path
 from browser import Browser
 from fake_app import FeishuApp
 from fake_feishu import Feishu
+from fake_mod import Mod
 from network import make_certificate
 from sandbox import HEADLESS, REPOSITORY, Sandbox
 from stand_in import until
@@ -44,21 +44,12 @@ def steps(calls, result_bytes=6000, written_words=0):
         yield result(f"call{call}", "x = load('a')\n" * (rng.randrange(2 * result_bytes) // 15))
 
 
-def proc_field(path, field):
-    with contextlib.suppress(OSError, TypeError):
-        return int(re.search(rf"^{field}:\s*(\d+)", Path(path).read_text(), re.M)[1])
-    return 0
-
-
-def peak_megabytes(pid):
-    return proc_field(f"/proc/{pid}/status", "VmHWM") * 1024 / 1e6
-
-
 class Bench:
     def __init__(self, box, feishu, runs):
         self.box, self.feishu, self.runs = box, feishu, runs
         feishu.limits_rate = False
         box.install()
+        box.tune(AFTER_CLICK_SECONDS=0.1)  # nobody waits for this one
         box.configure(**getattr(feishu, "settings", None) or {"FEISHU_WEBHOOK_URL": feishu.url}, NOTIFY_LANG="en")
         self.hook = box.command()
         self.history(50_000)
@@ -88,7 +79,9 @@ class Bench:
         until(lambda: len(self.feishu.messages) > self._cards)
         return self.feishu.arrivals[self._cards] - self._started
 
-    def post(self, event, command=None, env=()):
+    def post(self, event, command=None, env=(), cold=False):
+        if cold:
+            self.box.server("stop")
         event = {**event, "session_id": str(rng.getrandbits(64))}  # or a repeated event would get no card
         times = {"returns": self.until_exit(self.launch(command or self.hook, event, env)), "card": self.until_card()}
         self.box.settle()
@@ -99,6 +92,7 @@ class Bench:
             self.box.server("stop")
         hook = self.launch(self.box.command("PermissionRequest"), event, env)
         to_card, card = self.until_card(), self.feishu.messages[-1]
+        self.box.settle()
         if isinstance(self.feishu, FeishuApp):
             self.feishu.link()
             self._started = time.perf_counter()
@@ -109,29 +103,36 @@ class Bench:
             page.submit()
         to_exit = self.until_exit(hook)
         assert b'"deny"' in hook.stdout.read()
-        time.sleep(0.35)  # keeps the changes to earlier cards apart from the next measurement, mostly
+        until(lambda: not self.box.outbox)  # keeps the change to this card apart from the next measurement
         return {"card": to_card, "click to decision": to_exit}
 
-    def reply(self, card):
+    def say(self, content, to=None, **fields):
+        """The time until our first answer to a message."""
         self._cards = len(self.feishu.messages)
         self.feishu.link()
         self._started = time.perf_counter()
-        self.feishu.say("go", card)
-        to_receipt = self.until_card()
+        self.feishu.say(content, to, **fields)
+        to_answer = self.until_card()
+        self.box.settle()
+        return to_answer
+
+    def reply(self, card, content="go", **fields):
+        to_receipt = self.say(content, card, **fields)
         until(lambda: len(self.feishu.messages) > self._cards + 1)
         self.box.settle()
         return {"receipt": to_receipt}
 
-    def worker_peak(self, event):
-        self.feishu.latency = 0.3  # so that the worker can be found
-        self.launch(self.hook, {**event, "session_id": "peak"} | {"stop_hook_active": rng.random()}).wait()
-        (pid,), peak = self.box.processes("--worker"), 0
-        while now := peak_megabytes(pid):
-            peak = now
-        self.feishu.latency = 0
-        return f", worker peak {peak:.0f} MB"
+    def turn_page(self, card, label):
+        action = self.feishu.action(card, label)
+        link, acks = self.feishu.link(), len(self.feishu.link().acks)
+        started = time.perf_counter()
+        self.feishu.press(card, action)
+        while len(link.acks) == acks:
+            time.sleep(0.0002)
+        return {"page": time.perf_counter() - started}
 
-    def report(self, name, measure, extra=str):
+    def report(self, name, measure):
+        measure()  # so that the server is up, unless the measurement stops it
         rows = []
         for _ in range(self.runs):
             rows.append({"baseline": self.until_exit(self.launch(["python3", "-c", "pass"], {})), **measure()})
@@ -139,30 +140,18 @@ class Bench:
         medians = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
         baseline = medians.pop("baseline")
         ratios = ", ".join(f"{key} {seconds / baseline:.1f}x" for key, seconds in medians.items())
-        print(f"{name:<52} {ratios}{extra()}  (1x = {baseline * 1000:.1f} ms)", flush=True)
+        print(f"{name:<52} {ratios}  (1x = {baseline * 1000:.1f} ms)", flush=True)
 
     def report_stop(self, name, event):
-        self.report(name, lambda: self.post(event), lambda: self.worker_peak(event))
+        self.report(name, lambda: self.post(event))
 
     def report_requests(self, where):
         small = self.box.request(command="npm install left-pad")
-        large = self.box.request("Write", file_path="/a", content=prose(110_000))
         self.report(f"Permission, {where}, server not yet up", lambda: self.approve(small, cold=True))
         self.report(f"Permission, {where}", lambda: self.approve(small))
-        self.report(f"Permission, {where}, 1 MB Write", lambda: self.approve(large))
-        self.box.server("stop")
-        self.launch(self.box.command("PermissionRequest"), small)
-        self.until_card()
-        time.sleep(1)
-        (pid,) = self.box.processes("--on-demand")
-        threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
-        before = sum(proc_field(thread, "voluntary_ctxt_switches") for thread in threads)
-        time.sleep(10)
-        wake_ups = sum(proc_field(thread, "voluntary_ctxt_switches") for thread in threads) - before
-        hook = max(map(peak_megabytes, self.box.processes("claude_notify.py")))
-        print(
-            f"One request waiting: hook {hook:.0f} MB, server {peak_megabytes(pid):.0f} MB, {wake_ups} wake-ups in 10 s"
-        )
+        for name, words in (("3 KB", 330), ("30 KB", 3300), ("1 MB", 110_000)):
+            write = self.box.request("Write", file_path="/a", content=prose(words).replace(" the ", "\n"))
+            self.report(f"Permission, {where}, {name} Write", lambda write=write: self.approve(write))
 
 
 def time_hook(box, runs):
@@ -171,6 +160,7 @@ def time_hook(box, runs):
         for name, size in (("50 KB", 50_000), ("500 MB", 500_000_000), ("5 MB", 5_000_000)):
             bench.history(size)
             bench.report_stop(f"Stop, {name} transcript", event := bench.turn())
+        bench.report("Stop, 5 MB, server not yet up", lambda: bench.post(event, cold=True))
         plain = ["python3", box.folder / "claude_notify.py"]
         bench.report("Stop, 5 MB, as a plain script", lambda: bench.post(event, plain))
         feishu.latency = 0.3
@@ -183,6 +173,13 @@ def time_hook(box, runs):
         bench.report_stop("Stop, one turn of 50 MB: 2,500 tool results", bench.turn(2500, 20_000))
         bench.report_stop("Stop, one turn of 50 MB: Claude's own words", bench.turn(3200, 100, 1000))
         bench.report_stop("Stop, one turn of 50 MB: five 10 MB tool results", bench.turn(5, 10_000_000))
+        for name, words in (("10 KB", 1100), ("100 KB", 11_000)):
+            bench.report_stop(f"Stop, an answer of {name}", box.turn(prose(words) + "\n\nShall I go on?"))
+        bench.report_stop("Stop, an answer of 1 MB of KEY=", box.turn("KEY=" * 250_000 + "\n\nShall I go on?"))
+        box.server("stop")
+        (box.folder / "callback_server.py").unlink()
+        bench.history(5_000_000)
+        bench.report_stop("Stop, 5 MB, one file alone", bench.turn())
 
 
 def time_tls(box, runs):
@@ -208,7 +205,6 @@ def time_tls(box, runs):
         event = bench.turn()
         bench.report("Stop, 5 MB, app, TLS", lambda: bench.post(event, env=env))
         bench.report("Permission, chat, TLS", lambda: bench.approve(request, env=env))
-        print(f"After those, the server's peak is {peak_megabytes(box.processes('--on-demand')[0]):.0f} MB")
 
 
 def time_page(box, runs):
@@ -217,14 +213,49 @@ def time_page(box, runs):
 
 
 def time_chat(box, runs):
-    (box.root / "bin" / "claude").symlink_to(REPOSITORY / "tests" / "fake_claude.py")
     with FeishuApp() as app:
         bench = Bench(box, app, runs)
         bench.history(5_000_000)
         bench.report_stop("Stop, 5 MB, app", bench.turn())
-        card = app.messages[-1]
-        bench.report("Reply", lambda: bench.reply(card))
         bench.report_requests("chat")
+
+
+def time_commands(box, runs):
+    box.use_client(REPOSITORY / "tests" / "fake_claude.py")
+    subprocess.run(["git", "init", "-q"], cwd=box.project, env=box.env, check=True)
+    with FeishuApp() as app:
+        bench = Bench(box, app, runs)
+        box.fire(bench.turn(), HEADLESS)
+        card = app.wait()
+        bench.report("Reply to a run of ours", lambda: bench.reply(card))
+        bench.report("/new", lambda: bench.reply(card, "/new go"))
+        for name, size in (("2 MB", 2_000_000), ("20 MB", 20_000_000)):
+            app.files["i"] = ("image", rng.randbytes(size))
+            picture = {"content": {"image_key": "i"}, "message_type": "image"}
+            bench.report(f"Reply with a picture of {name}", lambda picture=picture: bench.reply(card, **picture))
+        for command in ("/help", "/unmute", "/stop"):
+            bench.report(command, lambda command=command: {"answer": bench.say(command)})
+        for name, words in (("10 KB", 1100), ("100 KB", 11_000)):
+            (box.project / "new.txt").write_text(prose(words).replace(" the ", "\n"))
+            bench.report(f"/diff of {name}", lambda: {"answer": bench.say("/diff", card)})
+        for name, words in (("100 KB", 11_000), ("1 MB", 110_000)):
+            count = len(app.cards)
+            box.ask(box.request("Write", file_path="/a", content=prose(words)))
+            request = app.wait(count + 1)
+            bench.report(f"A page of a {name} request", lambda request=request: bench.turn_page(request, "Next page"))
+        box.kill()
+        mods = []
+        for count in (4, 40):
+            for number in range(len(mods), count):
+                mods.append(mod := Mod(box, f"s{number}"))
+                box.transcript = box.transcript.with_name(f"s{number}.jsonl")
+                bench.history(500_000)
+                mod.end_turn(rng.choice(["Done.", "Shall I go on?"]))
+                if number % 2:
+                    append(box.transcript, user("go"), *steps(5), assistant(tool("Bash", command="make")))
+                    mod.begin_turn()
+            box.settle()
+            bench.report(f"/status with {count} sessions", lambda: {"answer": bench.say("/status")})
 
 
 def time_text(box, runs):
@@ -232,7 +263,8 @@ def time_text(box, runs):
 
 
 if __name__ == "__main__":
-    parts = {"hook": time_hook, "tls": time_tls, "page": time_page, "chat": time_chat, "text": time_text}
+    parts = {"hook": time_hook, "tls": time_tls, "page": time_page, "chat": time_chat}
+    parts.update(commands=time_commands, text=time_text)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=21)
     parser.add_argument("parts", nargs="*", metavar="PART", choices=[[], *parts])

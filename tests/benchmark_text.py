@@ -7,7 +7,9 @@ import timeit
 
 sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
+import callback_server as server
 import claude_notify as cn
+from events import request_event
 
 SIZES = (10_000, 100_000, 1_000_000)
 PIECES = [
@@ -44,13 +46,20 @@ TEXTS = {
     "assignments": lambda size: 'A_TOKEN="a b1234567" ' * (size // 21),
     "many names": lambda size: "".join(f"K{n}_TOKEN=abc{n}def $K{n}_TOKEN;" for n in range(size // 38)),
     "key headers": lambda size: "-----BEGIN PRIVATE KEY-----a" * (size // 28),
+    "KEY=": lambda size: "KEY=" * (size // 4),
+    "key: ": lambda size: "key: " * (size // 5),
+    "password:": lambda size: "password:" * (size // 9),
+    "programs": lambda size: "curl mysql redis-cli sshpass " * (size // 29),
+    "addresses": lambda size: "://a:" * (size // 5) + "@",
+    "token prefixes": lambda size: "sk-eyJ-" * (size // 7),
+    "hyphens": lambda size: "token" + "a-" * (size // 2),
     "blank lines": lambda size: "a" + " \n" * (size // 2) + "b",
     "spaces": lambda size: "key |" + " " * size + "x",
     "a random mix": lambda size: "".join(rng.choices(PIECES, k=size // 2)),
 }
 RULES = {
     "masking": cn.mask,
-    "masking a command": lambda text: cn.mask(text, command=True),
+    "a request's card": lambda text: server.RequestCard(request_event("ExitPlanMode", plan=text), "token").notice(),
     "Markdown": lambda text: cn.safe_markdown(cn.split_fences(text), cn.MAX_TABLES),
     "needs input": cn.find_request,
 }

@@ -204,10 +204,10 @@ def test_new_a_picture_what_changed_and_commands_in_a_run(client, app):
     assert "修改的文件：a.txt" in card.text
     assert f"cd {box.project} && claude --resume" in card.text
     assert "+new line" in app.ask("/diff", card).text
-    assert "执行 /model" in app.ask("/model claude-sonnet-5-6", card).text
+    assert "执行 /model" in app.ask("/model sonnet", card).text
     app.say("this one")
     assert "Done." in app.wait(3).text
-    assert client.model.requests[-1]["model"] == "claude-sonnet-5-6"
+    assert "sonnet" in client.model.requests[-1]["model"]
     assert "make it so" in client.last_request()
     assert "执行 /compact" in app.ask("/compact", card).text
 
@@ -254,6 +254,17 @@ def test_answers_in_the_terminal_close_the_cards(client, app):
         terminal.press(key)
         until(lambda card=card: card.patches)
         assert (card.title.startswith(outcomes), card.buttons) == (True, {})
+
+
+def test_the_mod_closes_a_request_the_moment_it_is_answered(client, app):
+    client.box.tune(POLL_SECONDS=100)  # so that nothing else would notice
+    client.box.configure(NOTIFY_DELAY=0)
+    terminal = client.interactive(bash("python3 -c 'import time; time.sleep(40)'"))
+    terminal.wait_for(DIALOG)
+    card = app.wait()
+    terminal.press("Enter")
+    until(lambda: card.patches)
+    assert card.title.startswith("已在终端处理")
 
 
 def test_a_reply_keeps_its_sessions_gateway_and_limits(client, app):
