@@ -2122,7 +2122,7 @@ def summarise(llm: Llm, text: str) -> str:
 MASK = "***"
 SCAN_BYTES = 1 << 15  # a search holds the interpreter's lock, so a long text is searched in pieces
 SCAN_OVERLAP = 2000
-MAX_CANDIDATES = 20_000  # of one rule in one text; past that, all that might hold more is hidden
+MAX_CANDIDATES = 10_000  # of one rule in one text; past that, all that might hold more is hidden
 
 
 class Secret(NamedTuple):
@@ -2142,12 +2142,17 @@ class SecretRule(NamedTuple):
 
 TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\n))"
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
-SAME_COMMAND = r"(?:[^|;&\n]|(?<=\\)\n){0,300}?"  # also past a line continuation
-PROGRAM_START = r"(?:(?<![\w/.])|(?<=bin/))"
 OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]{1,200}|(?<=")[^"$\n][^"\n]{0,200}|[^\s"'`$][^\s"'`]*)"""
 QUOTED_VALUE = r"""[bru]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200})["']"""
 CREDENTIAL_NAME = r"[\w.-]{0,40}(?i:password|passwd|secret|token|api_?key|access_?key|_pass|_pwd)(?:_[A-Z]{1,12})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
+
+
+def option_of(program: str, option: str) -> str:
+    """A pattern for an option's value in a program's command, also past a line continuation."""
+    same_command = rf"(?:(?!{program})[^|;&\n]|(?<=\\)\n){{0,300}}?"  # it ends where the next search begins
+    return rf"""{program}{same_command}(?<=\s){option}["']?{OPTION_VALUE}"""
+
 
 SECRET_RULES = [
     # Tokens of well-known shapes. The prefix stays in sight.
@@ -2155,7 +2160,7 @@ SECRET_RULES = [
         "sk-ant-api03-Xk9mQ2vL7pRwXk9m",
         "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- pypi- aiza ya29. whsec_ xai- ltai akid",
         rf"{TOKEN_START}(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|pypi-|AIza|ya29\.|whsec_|gsk_"
-        rf"|xai-|LTAI|AKID){LOOKS_RANDOM}(?P<secret>[\w-]{{16,}})",
+        rf"|xai-|LTAI|AKID)(?:{LOOKS_RANDOM}(?P<secret>[\w-]{{16,}})|[\w-]{{80}})",  # or skip what was looked at
         is_inert=True,
     ),
     SecretRule(
@@ -2212,22 +2217,19 @@ SECRET_RULES = [
     SecretRule(
         "curl https://host \\\n  -u admin:Xk9mQ2vL7pRw",
         "curl",
-        rf"""\bcurl\b{SAME_COMMAND}\s(?:-u|--user|--proxy-user)[ =]{{0,9}}["']?[^\s:]{{1,99}}:{OPTION_VALUE}""",
+        option_of(r"\bcurl\b", r"""(?:-u|--user|--proxy-user)[ =]{0,9}["']?[^\s:]{1,99}:"""),
     ),
     SecretRule(
         "mysql -u root -pXk9mQ2vL7pRw",
         "mysql mariadb",
-        rf"""{PROGRAM_START}(?:mysql|mariadb)[a-z-]{{0,9}} {SAME_COMMAND}(?<=\s)-p["']?{OPTION_VALUE}""",
+        option_of(r"(?:mysql|mariadb)(?:(?<![\w/.]mysql)|(?<=bin/mysql))[a-z-]{0,9} ", "-p"),
     ),
     SecretRule(
         "sshpass -p Xk9mQ2vL7pRw ssh host",
         "sshpass login mongo",
-        rf"""(?:sshpass|(?:docker|podman|az|registry) login|{PROGRAM_START}mongo(?:sh|dump|restore)? -)"""
-        rf"""{SAME_COMMAND}\s-p {{0,9}}["']?{OPTION_VALUE}""",
+        option_of(r"(?:sshpass|docker login|podman login|az login|registry login|mongosh|mongodump) ", "-p {0,9}"),
     ),
-    SecretRule(
-        "redis-cli -a Xk9mQ2vL7pRw", "redis-cli", rf"""redis-cli{SAME_COMMAND}\s-a {{1,9}}["']?{OPTION_VALUE}"""
-    ),
+    SecretRule("redis-cli -a Xk9mQ2vL7pRw", "redis-cli", option_of("redis-cli ", "-a {1,9}")),
     SecretRule(
         "aws configure set aws_secret_access_key Xk9mQ2vL7pRw",
         "config",
@@ -2452,7 +2454,9 @@ def private_key(header: re.Match[str]) -> Secret | None:
     return Secret(start, body.end(), bool(has_footer) and is_real_key(body[0]))
 
 
-def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret:
+def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
+    if not found["secret"]:
+        return None
     is_plain = re.fullmatch(r"\w[\w+=%-]*", found["secret"], re.ASCII)
     # In an address or a quoted header, a plain word can be nothing but the credential.
     header = found.string[max(0, found.start() - 2) : found.end() + 1]
@@ -2578,7 +2582,7 @@ INLINE_CODE = r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`)
 LINK = r"""(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))                          # table[key](x) is no link
     \[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?\)"""
 BARE_URL = r"(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!\#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
-LIVE_MARKUP = r"\\?[<`]|&(?=\#?\w+;)|(?<=!)\[|(?<=\])[(:]"
+LIVE_MARKUP = r"\\?(?P<run><+|`+)|&(?=\#?\w+;)|(?<=!)\[|(?<=\])[(:]"
 INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
 INLINE_WITHOUT_LINKS = f"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}"  # a link would hide its target
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
@@ -2607,7 +2611,8 @@ def disarm_inline(found: re.Match[str]) -> str:
         ):  # text that touches a URL would become part of it
             shown += " "
         return shown
-    return f"&#{ord(found[0][-1])};"
+    characters = found["run"] or found[0]
+    return f"&#{ord(characters[0])};" * len(characters)
 
 
 def keep_ending(markdown: str, length: int) -> list[Piece]:

@@ -74,8 +74,12 @@ if __name__ == "__main__":
     if not isolation.is_isolated():
         env = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", "TEST_CLAUDE_BIN": os.environ["TEST_CLAUDE_BIN"]}
         os.execvpe("unshare", [*isolation.UNSHARE, sys.executable, __file__], {**env, "TEST_ISOLATED": "1"})
-    with tempfile.TemporaryDirectory() as root, FeishuApp() as stand_in, Sandbox(Path(root).resolve()) as box:
-        with chat_client(box, stand_in) as real:
-            time_start_up(real)
-            time_replies(real, stand_in)
-            sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (closing a client prints what a failed test would show)
+    with (
+        tempfile.TemporaryDirectory() as root,
+        FeishuApp() as stand_in,
+        Sandbox(Path(root).resolve()) as box,
+        chat_client(box, stand_in) as real,
+    ):
+        time_start_up(real)
+        time_replies(real, stand_in)
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (closing a client prints what a failed test would show)

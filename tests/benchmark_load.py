@@ -111,11 +111,9 @@ def soak(box, app):
         if number % 2000 == 0:
             until(lambda: not box.outbox and not box.processes("bin/claude"))
             box.settle()
-            counts = [len(os.listdir(f"/proc/{pid}/{name}")) for name in ("task", "fd")]
-            print(
-                f"{number:,} events: {megabytes([pid], 'Rss'):.0f} MB (RSS), {counts[0]} threads, {counts[1]} descriptors",
-                flush=True,
-            )
+            threads, descriptors = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("task", "fd"))
+            memory = megabytes([pid], "Rss")
+            print(f"{number:,} events: {memory:.0f} MB (RSS), {threads} threads, {descriptors} descriptors", flush=True)
             app.messages.clear()
 
 

@@ -33,6 +33,7 @@ PIECES = [
     "@",
     "字",
 ]
+HINTS = " ".join([cn.LABEL_HINTS, *(rule.hints for rule in cn.SECRET_RULES)]) + " "
 rng = random.Random()
 TEXTS = {
     "one long word": lambda size: "key" + "a" * size,
@@ -52,6 +53,10 @@ TEXTS = {
     "programs": lambda size: "curl mysql redis-cli sshpass " * (size // 29),
     "addresses": lambda size: "://a:" * (size // 5) + "@",
     "token prefixes": lambda size: "sk-eyJ-" * (size // 7),
+    "curl": lambda size: "curl " * (size // 5),
+    "sk-": lambda size: "sk-" * (size // 3),
+    "every rule's hint": lambda size: HINTS * (size // len(HINTS)),
+    "hints among prose": lambda size: (HINTS + "some_word and-another, " * 1000) * (size // 23_000 + 1),
     "hyphens": lambda size: "token" + "a-" * (size // 2),
     "blank lines": lambda size: "a" + " \n" * (size // 2) + "b",
     "spaces": lambda size: "key |" + " " * size + "x",

@@ -84,9 +84,10 @@ def test_a_provider_switcher_cannot_silence_the_plugin_and_doctor_sees_what_it_d
 
 
 def test_an_event_that_arrives_by_the_plugin_and_by_pasted_hooks_gives_one_card(box, feishu):
-    pasted = json.loads((REPOSITORY / "settings.example.json").read_bytes())["hooks"]["Stop"][0]["hooks"][0]["command"]
+    pasted = "python3 ~/.claude/claude-notify/claude_notify.py || true"
     event = box.turn()
     box.run(["sh", "-c", pasted], stdin=event)
+    feishu.wait()
     box.fire(event)
     assert len(feishu.messages) == 1
 
