@@ -561,9 +561,8 @@ def decision_for(fields: Json, action: Action, form: Form) -> Json:
         decision["updatedInput"] = {**fields["tool_input"], "answers": answers}
     elif is_plan(fields):
         decision["updatedInput"] = mapping(fields.get("tool_input"))
-        decision["updatedPermissions"] = [
-            mode_change("default")
-        ]  # or the mode from before the plan would return unseen
+        # Without this, the mode from before the plan would return unseen.
+        decision["updatedPermissions"] = [mode_change("default")]
     if action is Action.ALWAYS:
         decision["updatedPermissions"] = suggestions_of(fields)
     return decision
@@ -1051,7 +1050,7 @@ class RequestEntry(OutboxEntry):
     def __init__(self, request: Request, notice: Notice) -> None:
         super().__init__(notice, request.verdict.destination)
         self._request = request
-        self.project = core.digest(str(request.event.settings.project))
+        self.project = core.project_digest(request.event.settings)
         self.finished = threading.Event()
 
     def is_wanted(self) -> bool:
@@ -1246,7 +1245,7 @@ class Request:
         assert notice
         entry = OutboxEntry(notice._replace(key=self._key), self.verdict.destination, self._file)
         entry.fired, entry.watch = self.event.fired, self._watch
-        entry.project = core.digest(str(self.event.settings.project))
+        entry.project = core.project_digest(self.event.settings)
         return entry
 
     def store_fallback(self) -> None:
@@ -2307,9 +2306,8 @@ def read_post(post: Json) -> tuple[str, list[Attachment], bool]:
     files = mappings(post.get("files"))
     nodes = [*(node for line in [*lines, *markdown] for node in line), *files]
     attachments = list({each.key: each for each in map(attachment_in, nodes) if each}.values())
-    is_whole = not any(None in line for line in texts) and all(
-        attachment_in(f) and not f.get("is_folder") for f in files
-    )
+    has_all_files = all(attachment_in(file) and not file.get("is_folder") for file in files)
+    is_whole = has_all_files and not any(None in line for line in texts)
     text = "\n".join([string(post.get("title")), *("".join(filter(None, line)) for line in texts)])
     return text, attachments, is_whole
 
@@ -2480,7 +2478,9 @@ class Reply:
     def conclude(self, line: str, *blocks: Block) -> None:
         self.conclude_with(self._notice(line, blocks))
 
-    def refuse(self, why: object) -> None:
+    def refuse(self, why: str | Exception) -> None:
+        if isinstance(why, Exception):
+            why = core.mask(core.describe_error(why))
         core.log(f"a message from Feishu was not run: {why}")
         self.conclude(say(self.lang, "not_run", why))
 
@@ -2876,6 +2876,11 @@ def open_clients() -> list[Json]:
     return records
 
 
+def likely_transcript(folder: str, session_id: str) -> Path:
+    """For a session that no hook has told us of."""
+    return Path(core.CLAUDE_DIR, "projects", core.transcript_folder_name(folder), f"{session_id}.jsonl")
+
+
 def turn_is_over(transcript: Path) -> bool:
     for entry in map(core.parse_object, core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation)):
         if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
@@ -3148,10 +3153,8 @@ class Sessions:
             session.changed.set()
 
     def _attach(self, bridge: Bridge, report: HookEvent) -> Session:
-        """A mod does not say where its transcript is, so until a hook does, that is worked out from its folder."""
-        folder = re.sub("[^A-Za-z0-9]", "-", report.field("cwd"))
-        transcript = Path(core.CLAUDE_DIR, "projects", folder, f"{report.session}.jsonl")
-        event = bridge.event._replace(fields={**report.fields, "transcript_path": str(transcript)}, fired=report.fired)
+        fields = {**report.fields, "transcript_path": str(likely_transcript(report.field("cwd"), report.session))}
+        event = bridge.event._replace(fields=fields, settings=bridge.event.settings.reread(), fired=report.fired)
         launch = Launch.of(event, bridge.umask)
         session = self.add(report.session, launch, event.settings)
         session.launch = launch._replace(transcript=session.launch.transcript, folder=session.launch.folder)
@@ -3285,7 +3288,7 @@ class Courier:
             try:
                 self._see_through(session, reply)
             except Exception as error:
-                reply.refuse(core.mask(core.describe_error(error)))
+                reply.refuse(error)
             with session.lock:
                 session.replies.popleft()
                 if not session.replies:
@@ -3540,8 +3543,8 @@ def session_row(session: Session, records: list[Json], requests: list[Request]) 
 
 def stranger_row(record: Json) -> Row:
     """For a Claude Code that has neither our mod nor a finished turn."""
-    folder, session = string(record.get("cwd")), re.sub(r"[^\w-]", "", string(record.get("sessionId")))[:64]
-    transcript = Path(core.CLAUDE_DIR, "projects", re.sub("[^A-Za-z0-9]", "-", folder), f"{session}.jsonl")
+    folder, session = string(record.get("cwd")), core.plain_session_id(record.get("sessionId"))
+    transcript = likely_transcript(folder, session)
     name = f"{core.short_line(os.path.basename(folder), 40)} · {core.session_name(transcript, session)}"
     return Row(name, *client_activity(record), tool=running_tool(transcript))
 
@@ -3767,9 +3770,8 @@ class Order:
     def _offer(self, headline: str, choices: list[tuple[str, Callable[[], object]]]) -> None:
         """A card with a button for each choice. It keeps the owner's words, and one press uses it up."""
         reply, lang = self._reply, self._lang
-        notice = Notice(
-            lang, "blue", say(lang, headline), core.host_name(), "", [plain(core.short_line(reply.text, 300) or "…")]
-        )
+        words = plain(core.short_line(reply.text, 300) or "…")
+        notice = Notice(lang, "blue", say(lang, headline), core.host_name(), "", [words])
         choices, unused = choices[:MAX_CHOICES], Deadline(time.time() + core.DAY)
 
         def press(value: Json) -> Json:
@@ -3778,7 +3780,7 @@ class Order:
                 return toast("warning", say(lang, "used"))
             label, act = choices[int(core.number(value.get("choice")))]
             unused = Deadline(0)
-            start_thread(self._guarded, act)
+            self._in_thread(act)
             chosen = notice._replace(colour="grey", blocks=[*notice.blocks, plain(say(lang, "you_chose", label))])
             return {**toast("success", f"✓ {label}"), **new_card(chosen)}
 
@@ -3795,16 +3797,27 @@ class Order:
             self._offer("which_session", [(session.name, functools.partial(act, session)) for session in sessions])
 
     def _guarded(self, act: Callable[[], object]) -> None:
+        """Whatever goes wrong, the owner hears of it."""
         try:
             act()
-        except (Problem, OSError) as problem:
-            self._reply.refuse(problem)
+        except Exception as error:
+            self._reply.refuse(error)
+
+    def _in_thread(self, act: Callable[..., object], *arguments: object) -> None:
+        """For what takes a while, so that the next message need not wait."""
+        start_thread(self._guarded, functools.partial(act, *arguments))
 
     def _send_pages(self, pages: list[Notice], text_length: int = 0) -> None:
         notice = pages[0]
         if len(pages) > 1:
             notice = Book(self._state.menus, self._owner.app, lambda: pages, text_length).page(0)
         self._reply.conclude_with(notice)
+
+    def _stop_row(self, row: Row) -> Notice:
+        """Stop its session, and say what came of that."""
+        if not row.session:
+            return text_notice(self._lang, say(self._lang, "cannot_stop", row.name))
+        return text_notice(self._lang, self._state.courier.stop(row.session, self._lang), session=row.session.id)
 
     # Commands.
 
@@ -3814,15 +3827,10 @@ class Order:
         def tell(notice: Notice) -> None:
             state.outbox.add(OutboxEntry(notice._replace(awaited=True, key=""), app))
 
-        def stop(row: Row) -> None:
-            line = state.courier.stop(row.session, lang) if row.session else say(lang, "cannot_stop", row.name)
-            session_id = row.session.id if row.session else ""
-            tell(text_notice(lang, line, session=session_id))
-
         def press(value: Json) -> Json:
             row = rows[int(core.number(value.get("row")))]
             if value.get("stop"):
-                start_thread(stop, row)
+                start_thread(lambda: tell(self._stop_row(row)))
             elif row.session and (waiting := state.requests.of_session(row.session.id)):
                 waiting[0].summon()
             elif row.session and row.session.last_answer:
@@ -3834,24 +3842,19 @@ class Order:
         self._send_pages(status_pages(rows, status_notes(state.outbox, lang), lang, state.menus.add(app, press)))
 
     def stop(self, arguments: str) -> None:
-        def stop_session(session: Session) -> None:
-            self._reply.session = session.id
-            self._reply.conclude(self._state.courier.stop(session, self._lang))
-
         def stop_row(row: Row) -> None:
-            if row.session:
-                stop_session(row.session)
-            else:
-                self._reply.conclude(say(self._lang, "cannot_stop", row.name))
+            notice = self._stop_row(row)
+            self._reply.session = notice.session
+            self._reply.conclude_with(notice)
 
         if session := self._quoted_session():
-            start_thread(stop_session, session)
+            self._in_thread(stop_row, Row(session.name, Activity.WORKING, 0, session=session))
             return
         working = [row for row in self._rows() if row.can_stop or (row.session and row.session.replies)]
         if not working:
             self._reply.conclude(say(self._lang, "nothing_runs"))
         elif len(working) == 1:
-            start_thread(stop_row, working[0])
+            self._in_thread(stop_row, working[0])
         else:
             self._offer("which_session", [(row.name, functools.partial(stop_row, row)) for row in working])
 
@@ -3892,7 +3895,7 @@ class Order:
         quoted = self._quoted_session()
         sessions = [quoted] if quoted else self._candidates(self._rows())
         if len({session.launch.folder for session in sessions}) == 1:
-            start_thread(self._guarded, functools.partial(show, sessions[0]))
+            self._in_thread(show, sessions[0])
         else:
             self._with_session(sessions, show)
 
@@ -3920,24 +3923,21 @@ class Order:
         reply, lang = self._reply, self._lang
         reply.session, questions = request.event.session, core.questions_of(request.event.fields)
 
-        def decide(action: Action, field: str, done: str) -> None:
-            if request.decide(action, {field: [reply.text]}, CONFIRM_SECONDS):
-                if done:
-                    reply.conclude(done)
-            else:
-                reply.refuse(request.verdict.describe())
+        def decide(action: Action, field: str, receipt: str = "") -> None:
+            if not request.decide(action, {field: [reply.text]}, CONFIRM_SECONDS):
+                raise Problem(request.verdict.describe())
+            if receipt:
+                reply.conclude(receipt)
 
         if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
             raise Problem(say(lang, "card_is_open"))
         if not questions:
-            self._offer(
-                "words_decide_nothing", [(say(lang, "deny_with_words"), lambda: decide(Action.DENY, "reason", ""))]
-            )
+            deny = functools.partial(decide, Action.DENY, "reason")
+            self._offer("words_decide_nothing", [(say(lang, "deny_with_words"), deny)])
         elif request.card and request.card.can_be_approved():
             session = self._state.sessions.find(reply.session)
-            start_thread(
-                decide, Action.ALLOW, "text0", say(lang, "answered_with", session.name if session else "Claude")
-            )
+            receipt = say(lang, "answered_with", session.name if session else "Claude")
+            self._in_thread(decide, Action.ALLOW, "text0", receipt)
         else:
             raise Problem(say(lang, "card_is_open"))
 
@@ -4008,6 +4008,14 @@ COMMANDS = {
 }
 
 
+class Claim(Enum):
+    """Whether a message is ours to act on."""
+
+    FIRST = auto()
+    REPEATED = auto()
+    UNRECORDED = auto()  # the disk refused, so nothing could tell a repeat
+
+
 class Chat:
     """One app's long connection. Only an owner is obeyed."""
 
@@ -4038,9 +4046,10 @@ class Chat:
         return not self.trial and not any(owner.is_still_named() for owner in self._owners.values())
 
     def _owner(self, open_id: object) -> Owner | None:
-        return next(
-            (each for each in self._owners.values() if each.app.owner == open_id and each.is_still_named()), None
-        )
+        for owner in self._owners.values():
+            if owner.app.owner == open_id and owner.is_still_named():
+                return owner
+        return None
 
     def _work_through_inbox(self) -> None:
         while job := self._inbox.get():
@@ -4081,13 +4090,16 @@ class Chat:
             return toast("warning", verdict.describe())
         return toast("warning", say(self.lang, "card_lost" if "menu" in value else "not_here", core.host_name()))
 
-    def _claim(self, message_id: str) -> bool | None:
-        """On disk, since Feishu may deliver a message again to the server after us. None if that fails."""
+    def _claim(self, message_id: str) -> Claim:
+        """On disk, since Feishu may deliver a message again to the server after us."""
+        path = core.MESSAGES / core.digest(message_id)
         try:
-            core.open_private(core.MESSAGES / core.digest(message_id), "xb").close()
+            core.open_private(path, "xb").close()
         except OSError:
-            return False if (core.MESSAGES / core.digest(message_id)).exists() else None
-        return True
+            if not path.exists():
+                return Claim.UNRECORDED
+            return Claim.REPEATED
+        return Claim.FIRST
 
     def _pair(self, open_id: str, message: Incoming) -> None:
         assert self.trial
@@ -4106,10 +4118,10 @@ class Chat:
         if not (owner := self._owner(open_id)):
             core.log("ignored a message that is not the owner's")
             return
-        if (is_first := self._claim(message.id)) is False:
+        if (claim := self._claim(message.id)) is Claim.REPEATED:
             return
         reply = self._replies[message.id] = Reply(message, owner, self._state.outbox)
-        if is_first is None:
+        if claim is Claim.UNRECORDED:
             reply.refuse(say(reply.lang, "unrecorded"))
         elif message.sent and (delay := self.link.now() - message.sent) > LATE_SECONDS:
             reply.refuse(say(reply.lang, "arrived_late", core.duration(delay)))
@@ -4452,7 +4464,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             self._take_report(event, peer)
             return
         self.note_settings(event.settings)
-        if event.name == "ModBridge" and event.settings.destination:
+        if event.name == "ModBridge":
             self._take_bridge(event, peer, envelope["umask"])
             return
         event = self._in_context(event, envelope["umask"])
@@ -4516,6 +4528,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
             self._adopt([settings])
 
     def _connect(self, settings: Settings) -> Json:
+        for session in self.state.sessions.all():  # those that were open before `setup` belong to the new app too
+            session.settings = session.settings.reread()
         if chat := self.note_settings(settings):
             await_link(chat.link)
             return {}
@@ -5065,7 +5079,8 @@ class Commands:
         is_taken = os.path.lexists(core.LAUNCHER) or shutil.which(core.LAUNCHER.name)
         if core.INSTALLED_BY_PIP or not is_on_path or (is_taken and not core.is_our_launcher()):
             return
-        content = core.LAUNCHER_HEAD + os.fsencode(f'exec python3 {shlex.quote(core.SCRIPT)} "$@"\n')
+        command = shlex.join(["python3", "-I", "-c", core.RUN_CACHED, core.SCRIPT])
+        content = core.LAUNCHER_HEAD + os.fsencode(f'exec {command} "$@"\n')
         core.LAUNCHER.parent.mkdir(parents=True, exist_ok=True)
         if not is_taken or core.LAUNCHER.read_bytes() != content:
             core.write_atomically(core.LAUNCHER, content, 0o755)

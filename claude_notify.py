@@ -1252,6 +1252,11 @@ def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Re
     return None, replies, is_over
 
 
+def transcript_folder_name(folder: object) -> str:
+    """What Claude Code calls the folder of a project's transcripts."""
+    return re.sub("[^A-Za-z0-9]", "-", str(folder))
+
+
 def subagent_folder(transcript: Path) -> Path:
     return Path(os.path.splitext(transcript)[0], "subagents")
 
@@ -1502,6 +1507,11 @@ class SessionKind(Enum):
     MANUAL = auto()  # no Claude Code at all: someone runs the hook by hand
 
 
+def plain_session_id(given: object) -> str:
+    """It goes into commands and file names."""
+    return re.sub(r"[^\w-]", "", string(given))[:64]
+
+
 def is_alive(pid: int) -> bool:
     if sys.platform == "win32":  # where signal 0 is Ctrl-C
         return True
@@ -1579,13 +1589,13 @@ class HookEvent(NamedTuple):
 
     @property
     def session(self) -> str:
-        return re.sub(r"[^\w-]", "", self.field("session_id"))[:64]
+        return plain_session_id(self.fields.get("session_id"))
 
     @property
     def folder(self) -> Path:
         """Where `claude --resume` belongs: the project, or a worktree that the session has entered."""
         cwd, name = Path(self.field("cwd")), self.transcript.parent.name
-        named = (each for each in (cwd, *cwd.parents) if re.sub("[^A-Za-z0-9]", "-", str(each)) == name)
+        named = (each for each in (cwd, *cwd.parents) if transcript_folder_name(each) == name)
         return next(named, self.settings.project.absolute())
 
     @property
@@ -2606,9 +2616,8 @@ def disarm_inline(found: re.Match[str]) -> str:
         if not re.fullmatch(PLAIN_URL, shown, re.ASCII):
             shown = f" `{url}`"
         shown += found["url"][len(url) :]
-        if found.string[found.end() : found.end() + 1].strip(
-            " \t\n"
-        ):  # text that touches a URL would become part of it
+        following = found.string[found.end() : found.end() + 1]
+        if following.strip(" \t\n"):  # text that touches a URL would become part of it
             shown += " "
         return shown
     characters = found["run"] or found[0]
@@ -3236,6 +3245,10 @@ def fingerprint(destination: Destination) -> str:
     return digest(destination.url)
 
 
+def project_digest(settings: Settings) -> str:
+    return digest(str(settings.project))
+
+
 class OutboxFile:
     """Whoever holds a file's lock owns what it stands for; a dead process holds no lock.
 
@@ -3519,7 +3532,7 @@ def find_route(record: Json, candidates: list[Settings], *, successors: bool) ->
     for settings in candidates:
         # One project's proxy and certificates never carry another's cards.
         has_same_network = record.get("network") in (None, digest(settings.network))
-        if not has_same_network and record.get("project") != digest(str(settings.project)):
+        if not has_same_network and record.get("project") != project_digest(settings):
             continue
         routes = [each for each in settings.destinations if fingerprint(each) == record.get("webhook")]
         if successors and not (reply_to or replaces):
@@ -4147,7 +4160,7 @@ class PendingCard:
         if not self.event.from_chat and event.session_kind is not SessionKind.HEADLESS:
             entry.watch = self.watch
         entry.notice = plan.notice._replace(key=entry.notice.key)
-        entry.fired, entry.project = event.fired, digest(str(event.settings.project))
+        entry.fired, entry.project = event.fired, project_digest(event.settings)
         self.is_held = self._holds()
         self._store()
 

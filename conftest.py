@@ -4,6 +4,7 @@ import atexit
 import compileall
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,8 @@ _home = os.path.realpath(tempfile.mkdtemp(prefix="claude-notify-home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.clear()
 os.environ.update(_kept, HOME=_home, LANG="C.UTF-8")
+# A shell starts background jobs with Ctrl-C ignored, and the product would inherit that from us.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "fake_mod", "browser")
 

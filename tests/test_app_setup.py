@@ -18,6 +18,7 @@ import pytest
 import callback_server as server
 import claude_notify as cn
 from fake_app import APP_ID, APP_SECRET, OWNER, READ_SCOPE
+from fake_mod import Mod
 from sandbox import REPOSITORY
 from stand_in import until
 
@@ -187,7 +188,8 @@ def test_taking_the_app_away_ends_replies(app, chat_box, start, how):
         setup = start("--app")
         app.wait(2)
         setup.send_signal(signal.SIGINT)
-        assert ("Interrupted" in setup.communicate()[0], setup.returncode) == (True, 130)
+        assert "Interrupted" in setup.communicate(timeout=30)[0]
+        assert setup.returncode == 130
         until(lambda: app.wait(2).patches)
     chat_box.cli("uninstall") if "uninstall" in how else (chat_box.folder / ".env").write_text("")
     until(lambda: chat_box.server("status") and not link.open)
@@ -348,3 +350,13 @@ def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, ch
     chat_box.fire(chat_box.turn("Done."))
     assert (app.wait().title, "Old?" in app.wait().text) == ("[迟到] Claude 等你回复 · a · b", True)
     until(lambda: not chat_box.outbox)
+
+
+def test_a_session_that_was_open_before_set_up_is_listed_and_fills_no_log(app, bare_box, start):
+    bare_box.install()
+    mod = Mod(bare_box)
+    assert "not set up" not in bare_box.log
+    finish(app, start("--app"))
+    assert "shop" in app.ask("/status").text
+    app.click(choice := app.ask("go on"), *choice.buttons)
+    assert until(lambda: mod.prompts) == ["go on"]
