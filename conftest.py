@@ -85,6 +85,15 @@ def chat_box(app, bare_box, template):
 
 
 @pytest.fixture
+def strict_chat_box(chat_box, app):
+    """For tests in which Feishu has no reason to refuse anything."""
+    app.limits_rate = False
+    yield chat_box
+    assert app.refusals == []
+    assert "met an error" not in chat_box.log
+
+
+@pytest.fixture
 def desk(box):
     return Desk(box)
 

@@ -4,9 +4,15 @@ import os
 import re
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+import callback_server as server
+import claude_notify as cn
+from events import request_event
 from fake_feishu import tagged
 from sandbox import Desk, decision, keeps_waiting
 from stand_in import until
@@ -312,6 +318,18 @@ def test_of_two_answers_at_once_only_one_reaches_the_hook(box, app):
     os.kill(hook.pid, signal.SIGCONT)
     assert decision(hook)["behavior"] == "deny"
     assert closed(card) == "Denied"
+
+
+def test_an_answer_that_comes_during_anothers_last_look_loses(home):
+    event = request_event("Bash", command="make")
+    event.settings.destination = cn.Destination("http://127.0.0.1:9")
+    request = server.Request(event, "token", 60, server.Requests(cn.Outbox(), str, server.Counter()))
+    told = []
+    request.join(SimpleNamespace(tell=told.append))
+    request.look = lambda: time.sleep(0.2)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda action: request.decide(action, {}, 0), [server.Action.ALLOW, server.Action.DENY]))
+    assert [line.split()[0] for line in told] == ["wait", "print"]
 
 
 def test_a_hook_that_does_not_confirm(box, app):

@@ -14,12 +14,9 @@ from transcripts import append, user
 
 
 @pytest.fixture
-def box(chat_box, app):
-    app.limits_rate = False
-    chat_box.configure(NOTIFY_DELAY=0)
-    yield chat_box
-    assert app.refusals == []
-    assert "met an error" not in chat_box.log
+def box(strict_chat_box):
+    strict_chat_box.configure(NOTIFY_DELAY=0)
+    return strict_chat_box
 
 
 def stop_card(box, app, env=HEADLESS, **fields):

@@ -9,11 +9,8 @@ from transcripts import append, assistant, result, tool, user
 
 
 @pytest.fixture
-def box(chat_box, app):
-    app.limits_rate = False
-    yield chat_box
-    assert app.refusals == []
-    assert "met an error" not in chat_box.log
+def box(strict_chat_box):
+    return strict_chat_box
 
 
 @pytest.fixture
