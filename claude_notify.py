@@ -1345,37 +1345,47 @@ REQUEST = r"""(?x)
   | \b(?:let\ me\ know|tell\ me|reply\ with|want\ me\ to|your\ call|report\ back|ping\ me)\b
   | ^(?:choose|pick|select|confirm|paste|send\ me|share)\b                  # Pick one.
   | \b(?:and|then)\ (?:paste|send\ me|show\ me|share\ (?:the|what))\b       # Run it and paste the output.
-  | 告诉我|[发贴传]给我|[跟和]我说|说一声|回复我|要不要|[吗呢]\W*$|确认一下
+  | 告诉我|[发贴传]给?我|[跟和]我说|说一声|回复我|要不要|[吗呢]\W*$|确认一下
   | (?<![申邀聘])请(?!求|注意|参[考见阅]|放心|知悉|见)|麻烦[你您]            # 请刷新页面。
     # Claude waits for the user:
   | \b(?:i\ need|i'll\ need|waiting\ (?:for|on)|wait\ for|awaiting|needs|requires|pending)\ your?\b
-  | \bi(?:'m|\ am|'ll|\ will|'ve)?\ (?:be\ )?(?:blocked|paus|wait\ (?:here|until)|hold(?:ing)?\ off|stand(?:ing)?\ by)
+  | \bi(?:'m|\ am|'ll|\ will|'ve)?\ (?:be\ )?(?:blocked|paus|(?:wait|stop\w*)\ (?:here|until)|hold\w*\ off|stand\w*\ by)
   | ^(?:pausing|paused|standing\ by|holding\ off|stopping\ here|awaiting)\b # Pausing here.
   | ^waiting\b.*\byour?\b|\bready\ for\ your?\b                             # Ready for your review.
   | \b(?:until|ready\ when(?:ever)?|when(?:ever)?)\ you(?:'re\ (?:ready|done)|'ve|\ are\W*$|\ (?:say|give|confirm))
   | \b(?:once|after|when|until)\ (?:you|that's|it's|that\ is)\b.*\b(?:i|we)(?:'ll|\ can|\ will)\b
   | \bi(?:'ll|\ will|\ can|\ won't|\ can't)\b.*\b(?:once|after|when|until|as\ soon\ as)\ you\b
-  | \b(?:and|then)\ i(?:'ll|\ can|\ will)\ \w|\b(?:say|give)\ the\ word|\byour\ (?:go-ahead|go\ ahead|green\ light)
-  | (?<![不无])需要[你您]|等(?:待)?[你您]|[你您](?:来|需要)(?:确认|决定|选)|先(?:暂停|停在|停一下)
-  | (?:[你您].*|确认|完成|好)(?:之|以)?[后了].?我(?:再|就|会|来|继续)       # 你登录后我再继续。
+  | \b(?:and|then)\ i(?:'ll|\ can|\ will)\ \w|\b(?:say|give)\ the\ word     # Log in, and I'll go on.
+  | \byour\ (?:go.ahead|green\ light|approval|signal|move)\b|\bup\ to\ you\b
+  | \b(?:i\ can't|i\ cannot|before\ i(?:\ can)?)\ (?:proceed|continue|go\ on)\b
+  | \bi(?:'ll)?\ need\ (?:the|an?|to\ know)\b                               # I need the API key.
+  | (?<![不无])需要[你您]|等(?:待)?[你您]|[你您](?:[来先]|需要|决定)|先(?:暂停|停在|停一下)|无法继续
+  | (?:[你您].*|确认.*|好|可以|没问题)(?:之|以)?(?:[后了]|的话).?我(?:再|就|会|来|继续|开始)  # 你登录后我再继续。
     # Claude offers a next step:
   | \b(?:if|when|whenever)\ you(?:'d)?\ (?:want|like|prefer)(?:\W*$|,?\ (?:or|i\ can|i'll)\b)
-  | (?:需要|愿意|想)的话.*我(?:可以|再|就|来)
+  | \bi\ can\ also\b.*\bif\b|(?:需要|愿意|想)的话.*我(?:可以|再|就|来)
 """
 # An instruction opens a sentence or a clause with a verb, and no subject.
 INSTRUCTION_START = r"(?:^|[,;:—–]\ ?|\ -\ )(?:(?:now|then|first|next|so|just|go\ ahead\ and|you\ can\ now)\ )*"
+# Any word before an object is taken for a verb, unless it is in another tense or leads into a statement.
+ANY_VERB = (
+    r"(?!(?:\w+(?:ed|ing|s)|i|we|it|the|this|that|to|if|in|on|with|for|when|after|once|both|all|ran|made|found)\b)\w+"
+)
 INSTRUCTION = rf"""(?x)
     {INSTRUCTION_START}(?:
         (?:try|retry|give\ \w+\ (?:a|another)\ (?:try|shot|go))\b           # Try it again.
       | (?:hard[-\ ])?(?:refresh|reload|restart|re-?run|reopen|test)\ (?:the|your|it|and|again|now)\b
       | (?:take|have)\ a\ look|(?:check|see)\ (?:if|whether|it\ now|again)\b
-      | (?:say|type|reply)\ \ |(?:run|use)\b.*:$                            # Say "go". Run this:
+      | (?:say|type|reply)\ (?:\ |\W*$|go\b)|(?:run|use)\b.*:$             # Say "go". Run this:
       | (?:run|open|visit|click|go\ to)\ (?:this|these|that|it|the|your|\ (?:and|again|then|now))\b
       | (?:log|sign)\ in\b
     )
-  | ^(?!i\b|we\b|it\b|the\b|this\b|\w+(?:ed|s)\b)\w+\b.*\b(?:and|then)\ (?:try\ again|see\ (?:if|whether|what|how))\b
+  | ^{ANY_VERB}\b.*\b(?:and|then)\ (?:try\ again|see\ (?:if|whether|what|how))\b
+    # Any step, followed by a look at its result: Clear your cache and reload.
+  | ^(?:now\ )?{ANY_VERB}\ (?:the|your|it|\ ).*\b(?:again|(?:and|then)\ (?:re\w+|test|check|watch|open|verify))\b
   | \byou(?:'ll|\ will)?\ (?:need|have)\ to\ \w                             # You need to log in first.
   | ^(?!.*我).*(?:试试|试一?下|再试|看看|看一下)                            # 刷新页面看看。
+  | ^(?!.*[我了会]).*(?:一下.*再|再重新|再.一次|回来继续)                   # 清一下缓存再打开。
   | ^(?!.*我)[你您现在先再]*(?:刷新|重启|重新|打开|运行|执行).*(?:一下|[:：]$)
   | ^[你您]?(?:回复|输入)(?:即可|就|后|，|$)                                # 回复「继续」即可。
 """

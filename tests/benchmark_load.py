@@ -114,7 +114,6 @@ def soak(box, app):
             threads, descriptors = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("task", "fd"))
             memory = megabytes([pid], "Rss")
             print(f"{number:,} events: {memory:.0f} MB (RSS), {threads} threads, {descriptors} descriptors", flush=True)
-            app.messages.clear()
 
 
 if __name__ == "__main__":

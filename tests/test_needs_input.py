@@ -91,6 +91,18 @@ HANDS_OVER = [
     "Standing by for the results.",
     "Waiting for the test results from your side.",
     "It is ready for your review.",
+    "Clear your browser cache and reload.",
+    "Rebuild the app and test on the simulator.",
+    "Now start the dev server and open the page.",
+    "Hit the endpoint again and check the logs.",
+    "Set `STRIPE_KEY` in your `.env` and run it again.",
+    "I need the API key to go on.",
+    "I can't proceed without the credentials.",
+    "I'll stop here so you can review the diff.",
+    "I'd like your approval before deleting these files.",
+    "I can also update the docs if that's useful.",
+    "Up to you which one we take.",
+    "Just say go.",
 ]
 HANDS_OVER_IN_CHINESE = [
     "请刷新页面。",
@@ -108,6 +120,13 @@ HANDS_OVER_IN_CHINESE = [
     "我先暂停，备份做完再继续。",
     "回复「继续」即可开始下一步。",
     "可以测试一下了。",
+    "你先确认下方案，没问题我就开始。",
+    "确认无误后我开始实施。",
+    "得你来执行这条命令。",
+    "清一下缓存再打开。",
+    "没有密钥我无法继续。",
+    "跑一下这个命令，把结果发我。",
+    "可以的话我就提交了。",
 ]
 ONLY_REPORTS = [
     "The job will try again after a minute.",
@@ -127,6 +146,12 @@ ONLY_REPORTS = [
     "刷新令牌现在每次都会轮换。",
     "请注意旧参数已移除。",
     "无需你做任何操作。",
+    "Fixed the cache and reran the suite.",
+    "The page reloads and then shows the new data.",
+    "If the build fails again, the log will say why.",
+    "I needed the lock file to be regenerated, so I did that.",
+    "Waiting for the CI run to finish.",
+    "后台任务还在运行，完成后我会汇报。",
 ]
 
 
