@@ -352,7 +352,7 @@ WORDING = {
     "show_answer": ("查看答复", "Show the answer"),
     "changes": ("未提交的改动", "Uncommitted changes"),
     "no_changes": ("没有未提交的改动。", "There are none."),
-    "changes_total": ("{} 个文件，+{} -{}", "{} files, +{} -{}"),
+    "changes_total": ("{} 个文件，+{} -{}", "Files: {}, +{} -{}"),
     "diff_too_large": ("改动超过 1 MB，只显示摘要。", "The diff is larger than 1 MB, so only its summary is shown."),
     "git_failed": ("git 失败：{}", "git failed: {}"),
 }

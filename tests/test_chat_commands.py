@@ -211,7 +211,7 @@ def test_diff_is_masked_and_runs_nothing_that_the_repository_configures(box, app
     (box.project / "link").symlink_to(box.folder / ".env")
     index = (box.project / ".git/index").stat().st_mtime_ns
     text = app.ask("/diff").text
-    assert text.startswith("3 files, +2 -1\na.py  +1 -1\n")
+    assert text.startswith("Files: 3, +2 -1\na.py  +1 -1\n")
     assert "-two\n+DB_PASSWORD=***" in text
     assert "+++ b/新.txt\n+new" in text
     assert "FEISHU" not in text

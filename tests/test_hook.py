@@ -210,8 +210,9 @@ def test_a_passing_failure_is_retried_unchanged(box, feishu, failure):
 
 @pytest.mark.parametrize("status", [301, 403, 404])
 def test_a_url_that_is_no_webhook_is_told(box, feishu, status):
-    feishu.script = [(status, b"")] * 9
+    feishu.script = [(status, b"", {"Location": feishu.url})] * 9
     box.fire(box.turn())
+    assert len(feishu.script) == 8  # no redirect is followed
     assert f"HTTP {status}" in json.loads(box.fire(box.turn("Done.")))["systemMessage"]
 
 

@@ -114,7 +114,8 @@ def link(app, chat_box):
     app.config["PingInterval"] = 0.5
     chat_box.fire(chat_box.turn())
     yield app.link()
-    assert TICKET not in chat_box.log + chat_box.server("status").stdout
+    assert TICKET not in chat_box.server("status").stdout
+    assert chat_box.files_holding(TICKET) == []
 
 
 def test_pings_go_both_ways_and_a_pong_sets_the_interval(app, link):
