@@ -126,7 +126,6 @@ WORDING = {
     ),
     "local_links": ("按钮链接只能在这台电脑（{}）上打开。", "These links open on this computer ({}) only."),
     "dead_links": ("链接打不开时，请查看终端。", "If a link does not open, check the terminal."),
-    "folder": ("工作目录：{}", "Working folder: {}"),
     "reason": ("理由（可选，Claude 会收到）", "Reason (optional; Claude receives it)"),
     "feedback": ("修改意见（Claude 会收到）", "Feedback (Claude receives it)"),
     "own_words": ("或者自己写", "Or in your own words"),
@@ -147,6 +146,10 @@ WORDING = {
     # How a request ended.
     "answered": ("已有人先从飞书作答：{}。", "It was answered from Feishu first: {}."),
     "terminal": ("它已在终端里处理。", "It was settled in the terminal."),
+    "cancelled": (
+        "这一轮已被停止，或 Claude Code 已放弃等待。",
+        "Its turn was stopped, or Claude Code gave up waiting.",
+    ),
     "keyboard": ("有人回到了电脑前，请到终端处理。", "Someone is back at the keyboard: answer in the terminal."),
     "expired": (
         "等待已超时。如果终端还在询问，请到终端处理。",
@@ -222,8 +225,8 @@ WORDING = {
         ". A reply cannot leave plan mode: to start the work, go to the desk",
     ),
     "queued": (
-        "已排队：{} 正忙或有对话框开着，结束后按顺序送入。/stop 可以停止它",
-        "Queued: {} is working or has a dialog open. Replies enter in order once that ends; /stop ends it",
+        "已排队：{} 正忙或有对话框开着，结束后按顺序送入。/stop 会停止这一轮并取消排队",
+        "Queued: {} is working or has a dialog open. Replies enter in order once that ends; /stop drops them",
     ),
     "answered_with": ("已作为回答发给 {}", "Sent to {} as your answer"),
     "command_done": ("已在 {} 执行 /{}", "In {}, /{} has run"),
@@ -331,16 +334,21 @@ WORDING = {
     "no_projects": ("服务启动以来还没有项目运行过会话", "no session has run in any project since the server started"),
     "has_stopped": ("已停止：{}", "Stopped: {}"),
     "nothing_runs": ("没有正在工作的会话", "No session is working"),
-    "not_working": ("{} 没有在工作", "{} is not working"),
+    "not_working": ("{} 没有在工作", "{} has no turn running"),
     "cannot_stop": (
-        "无法从这里停止 {}：它没有加载插件，也不是从聊天启动的。请到终端按 Esc",
-        "{} cannot be stopped from here: it has no plugin of ours, and no reply started it. Press Esc there",
+        "无法从这里停止 {}：它没有通过插件连上来。请到它的终端按 Esc",
+        "{} cannot be stopped from here: it is not connected through our plugin. Press Esc in its terminal",
     ),
     "not_stopped": ("{} 还没有停下来：{}", "{} has not stopped: {}"),
+    "panel_is_open": (
+        "终端里开着面板或对话框，只能在那里关闭",
+        "a panel or dialog is open that only its terminal can close",
+    ),
     "no_sign": ("Claude Code 没有确认", "Claude Code did not confirm it"),
     "sessions": ("会话", "Sessions"),
     "no_sessions": ("没有开着的会话。", "No session is open."),
     "waits_approval": ("等你批准", "waiting for an approval"),
+    "waits_answer": ("等你回答", "waiting for an answer"),
     "waits_dialog": ("终端里有对话框", "waiting in a dialog"),
     "waits_reply": ("等你回复", "waiting for a reply"),
     "works": ("工作中", "working"),
@@ -976,6 +984,7 @@ SIGN_SECONDS = 1.0  # after a hook has been ended, for Claude Code to record why
 HIDDEN_DIALOG_SECONDS = 120  # for a subagent, where no keystroke can tell that the user is back
 REQUEST_FILE = "_request-{}.json"
 REMEMBERED_ENDINGS = 2000
+NEVER = float("inf")
 
 
 class Stage(Enum):
@@ -989,6 +998,7 @@ class Ending(Enum):
     ANSWERED = auto()
     UNSURE = auto()  # a refusal went out while a Yes in the terminal may have gone unseen
     TERMINAL = auto()
+    CANCELLED = auto()  # by /stop, or by a Claude Code that has no terminal
     KEYBOARD = auto()  # the user is back, and a subagent's dialog must appear
     EXPIRED = auto()
     GONE = auto()  # the hook or Claude Code
@@ -1001,6 +1011,7 @@ ENDING_WORDS = {
     Ending.ANSWERED: "answered",
     Ending.UNSURE: "unsure",
     Ending.TERMINAL: "terminal",
+    Ending.CANCELLED: "cancelled",
     Ending.KEYBOARD: "keyboard",
     Ending.EXPIRED: "expired",
     Ending.GONE: "gone",
@@ -1088,6 +1099,8 @@ class Request:
         self.form_key = secrets.token_hex(16)  # unlike the token, known only to those who were shown the page
         self.card: RequestCard | None = None  # in the chat
         self.message_id = ""
+        self.shown_at = NEVER
+        self.is_being_stopped = False
         self.deadline = Deadline(event.fired + seconds)
         self.changed = threading.Event()
         self._requests, self._outbox = requests, requests.outbox
@@ -1137,6 +1150,11 @@ class Request:
     def _dialog_has_closed(self) -> bool:
         return ("waiting" in self._statuses and self._statuses[-1] != "waiting") or self._watch.answered()
 
+    def _ending_by_claude(self) -> Ending:
+        if self.is_being_stopped or self.event.session_kind is SessionKind.HEADLESS:
+            return Ending.CANCELLED
+        return Ending.TERMINAL
+
     def _key_was_pressed(self) -> bool:
         return (self._desk.last_keystroke() or 0) > self._keystroke
 
@@ -1146,7 +1164,7 @@ class Request:
             if self.stage is Stage.CLOSED:
                 return self.verdict.ending
             if self.stage is not Stage.DECIDED and self._dialog_has_closed():  # our own decision leaves the same signs
-                return Ending.TERMINAL
+                return self._ending_by_claude()
             if not self._hooks or self.event.client.has_died():
                 return Ending.GONE
             if self._hides_dialog and self._key_was_pressed():
@@ -1269,7 +1287,8 @@ class Request:
                 if self.message_id not in ("", result.message_id):
                     moved = self.card.closed("was_over", "grey", [say(self.verdict.lang, "moved")])
                     self._outbox.add(self._change_of_card(moved, self.message_id, core.new_outbox_file()))
-                self.message_id = result.message_id
+                assert self._entry
+                self.message_id, self.shown_at = result.message_id, min(self.shown_at, self._entry.attempted_at)
                 last_state = self.closed_notice(Ending.STOPPED)
                 self._change_of_card(last_state, self.message_id, self._file).store(is_shown=True)
             elif self.card or not (self._was_told or result.may_have_arrived):
@@ -1314,6 +1333,7 @@ class Request:
         if record.get("is_shown"):
             self._make_card()
             self.stage, self._was_told, self.message_id = Stage.SHOWN, True, string(record.get("replaces"))
+            self.shown_at = time.time()
         else:
             self.store_fallback()
 
@@ -1343,7 +1363,7 @@ class Request:
         # Esc or No in the terminal ends the hook a moment before Claude Code records it.
         may_have_sign = ending is Ending.GONE and self.event.is_attended and self.stage is not Stage.DECIDED
         if may_have_sign and wait_until(self._dialog_has_closed, SIGN_SECONDS):
-            return Ending.TERMINAL
+            return self._ending_by_claude()
         return ending
 
     def close(self, ending: Ending) -> None:
@@ -1359,7 +1379,7 @@ class Request:
     def _still_needs_user(self) -> bool:
         """Whether the user may be needed, and has no card that says so."""
         ending = self.verdict.ending
-        if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL):
+        if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL, Ending.CANCELLED):
             return False
         if ending is Ending.GONE and self.event.client.has_died():  # a dropped SSH connection is no answer
             return not self._was_told and bool(self._desk.terminal) and self._desk.last_keystroke() is None
@@ -1637,7 +1657,7 @@ def request_page(request: Request, action: Action, form: Form, error: str = "") 
     if core.request_headline(event.fields) == "permission":
         title += f" · {event.field('tool_name')}"
     where = core.new_notice(event, "permission", "", "", []).where
-    context = [where, core.subagent_line(event), say(lang, "folder", event.field("cwd"))]
+    context = [where, core.subagent_line(event), core.say(lang, "folder", event.field("cwd"))]
     return document(
         lang,
         title,
@@ -2153,17 +2173,19 @@ class Link:
             try:
                 self._connect_and_listen()
             except (Problem, OSError) as error:
-                self.problem = str(error)
+                problem = str(error)
             except Exception as error:
-                self.problem = type(error).__name__  # its message might quote the URL
-            if not self.connected and not self._needed.is_set():
-                self._ways = [*self._ways[1:], self._ways[0]]
+                problem = type(error).__name__  # its message might quote the URL
+            if not self._needed.is_set():  # otherwise another way has been offered meanwhile, and is yet to be tried
+                self.problem = problem
+                if not self.connected:
+                    self._ways = [*self._ways[1:], self._ways[0]]
             if self.connected and time.monotonic() > began + STEADY_SECONDS:
                 pause, logged = core.FIRST_RETRY_SECONDS, ""
             self.connected = False
-            if self.problem != logged and not self._closed:
-                core.log(f"long connection of {self.app.app_id}: {self.problem}; reconnecting")
-                logged = self.problem
+            if problem != logged and not self._closed:
+                core.log(f"long connection of {self.app.app_id}: {problem}; reconnecting")
+                logged = problem
             self._needed.wait(pause * (0.5 + secrets.randbelow(50) / 100))
             pause = min(pause * 2, LONGEST_PAUSE)
 
@@ -2436,13 +2458,15 @@ class Owner(NamedTuple):
 class Reply:
     """A message from the owner, who is told what became of it even if this server dies first."""
 
-    def __init__(self, message: Incoming, owner: Owner, outbox: Outbox) -> None:
+    def __init__(self, message: Incoming, owner: Owner, outbox: Outbox, delay: float) -> None:
         self.message, self.owner, self.lang = message, owner, owner.settings.lang
         self.text = message.text
         self.received = time.time()
+        self.written = self.received - max(delay, 0)
         self.session = ""  # that our words on it are about, so that they can be replied to
         self.is_withdrawn = False  # by a recall or by /stop
         self.has_receipt = False
+        self.is_handed_over = False  # to a terminal, which cannot give it back
         self._outbox, self._route = outbox, owner.app._replace(reply_to=message.id)
         self._file: core.OutboxFile | None = None
         self._last_words = ""
@@ -2865,6 +2889,7 @@ class Run(Channel):
 MAX_SESSIONS = 200
 QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
 MAX_QUESTIONS = 5
+PARTING_SECONDS = 5
 
 
 def open_clients() -> list[Json]:
@@ -2913,8 +2938,8 @@ def running_tool(transcript: Path) -> str:
 class Question:
     """A card that asks for a reply, and turns grey once it has one."""
 
-    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "") -> None:
-        self.notice, self.watch, self.message_id = notice, watch, message_id
+    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "", shown_at: float = NEVER) -> None:
+        self.notice, self.watch, self.message_id, self.shown_at = notice, watch, message_id, shown_at
         self.is_answered = False
         self.book: Book | None = None
 
@@ -2931,11 +2956,13 @@ class Session:
         self.is_new = False  # it has no transcript yet: a run of ours is to make it
         self.is_chat_turn = False
         self.turn_ends = 0  # that its hooks have told us of
+        self.last_turn_end = 0.0
         self.bridge: Bridge | None = None
         self.run: Run | None = None
         self.parent: Session | None = None  # that it is a fork of
         self.fork: Session | None = None
         self.forked_at = 0.0
+        self.parting = Deadline(0)  # its Claude Code outlives its bridge by moments
         self.replies: deque[Reply] = deque()  # the first is being seen through
         self.last_answer: Notice | None = None
         self.changed = threading.Event()
@@ -2958,6 +2985,11 @@ class Session:
         if self.run and self.run.is_open and (self.run.is_in_turn or not self.bridge):
             return self.run
         return self.bridge
+
+    def for_successor(self) -> Json:
+        """What the next server needs to know of it."""
+        where = {"project": str(self.settings.project), "script": self.settings.script}
+        return {**self.launch._asdict(), **where, "is_attended": self.is_attended, "has_ended": self.has_ended}
 
     def clients(self, records: list[Json]) -> list[Json]:
         """The running Claude Codes that have it open, other than our own run."""
@@ -2992,9 +3024,11 @@ class Session:
         is_busy = any(client.get("status") == "busy" for client in self.clients(records))
         return is_busy and not turn_is_over(self.transcript)
 
+    def has_status(self, *statuses: str) -> bool:
+        return any(client.get("status") in statuses for client in self.clients(open_clients()))
+
     def is_busy(self) -> bool:
-        records = open_clients()
-        return self.is_in_turn(records) or any(client.get("status") == "waiting" for client in self.clients(records))
+        return self.is_in_turn(open_clients()) or self.has_status("waiting")
 
     def current_fork(self) -> Session | None:
         """Its fork, unless the conversation has gone on without it."""
@@ -3011,7 +3045,8 @@ class Session:
         questions = []
         for record in mappings(core.read_state(QUESTIONS / core.digest(self.id)).get("questions")):
             watch = core.Watch(Path(string(record.get("transcript"))), core.number(record.get("fired")))
-            questions.append(Question(core.notice_from(record.get("notice")), watch, string(record.get("message_id"))))
+            notice, shown_at = core.notice_from(record.get("notice")), core.number(record.get("shown_at"))
+            questions.append(Question(notice, watch, string(record.get("message_id")), shown_at))
         return questions
 
     def _store_questions(self) -> None:
@@ -3020,6 +3055,7 @@ class Session:
                 "fired": question.watch.fired,
                 "transcript": str(question.watch.transcript),
                 "message_id": question.message_id,
+                "shown_at": question.shown_at,
                 "notice": core.notice_fields(question.notice._replace(controls=())),
             }
             for question in self.questions
@@ -3034,8 +3070,9 @@ class Session:
         with self.lock:
             self.questions = [*self.questions, question][-MAX_QUESTIONS:]
 
-    def note_question_card(self, question: Question, result: Delivery) -> None:
+    def note_question_card(self, question: Question, entry: OutboxEntry, result: Delivery) -> None:
         with self.lock:
+            question.shown_at = entry.attempted_at
             if result.is_card:
                 question.message_id = result.message_id
             if result.outcome is not Outcome.SENT and question in self.questions:
@@ -3080,6 +3117,17 @@ class Sessions:
         self._by_id: dict[str, Session] = {}
         self._bridges: dict[int, Bridge] = {}  # by the process id of their Claude Code
         self._lock = threading.RLock()
+        self._is_young = Deadline(time.time() + core.RECONNECT_SECONDS + 1)
+
+    def await_bridges(self) -> None:
+        """A server that has only just started has not been found by the open terminals yet."""
+
+        def all_are_known() -> bool:
+            known = [bridge.event.client.pid for bridge in self.bridges() if self.find(bridge.session)]
+            return all(record["pid"] in known for record in open_clients() if record.get("entrypoint") == "cli")
+
+        if seconds := self._is_young.left():
+            wait_until(all_are_known, seconds)
 
     def all(self) -> list[Session]:
         with self._lock:
@@ -3118,6 +3166,7 @@ class Sessions:
             return session
         if event.name in ("Stop", "StopFailure"):
             session.turn_ends += 1
+            session.last_turn_end = time.time()
             session.title = ""
         if is_late:
             return session
@@ -3128,7 +3177,8 @@ class Sessions:
         if session.bridge:
             launch = launch._replace(mode_is_live=session.bridge.has_mode)
         if not launch.mode and launch.pid == known.pid:
-            launch = launch._replace(mode=known.mode)
+            recorded = "" if launch.mode_is_live else recorded_mode(session.transcript, known.as_of)
+            launch = launch._replace(mode=recorded or known.mode)
         session.launch, session.settings = launch, event.settings
         session.is_attended, session.has_ended = event.is_attended, False
         session.changed.set()
@@ -3150,7 +3200,11 @@ class Sessions:
     def _detach(self, bridge: Bridge) -> None:
         if (session := self.find(bridge.session)) and session.bridge is bridge:
             session.bridge, session.is_chat_turn = None, False
+            session.parting = Deadline(time.time() + PARTING_SECONDS)
             session.changed.set()
+            for other in self._bridges.values():
+                if other is not bridge and other.session == session.id:
+                    other.send({"do": "report"})
 
     def _attach(self, bridge: Bridge, report: HookEvent) -> Session:
         fields = {**report.fields, "transcript_path": str(likely_transcript(report.field("cwd"), report.session))}
@@ -3161,7 +3215,7 @@ class Sessions:
         session.settings, session.is_attended, session.has_ended = event.settings, True, False
         if session.run:
             session.run.close()
-        bridge.session, session.bridge = session.id, bridge
+        session.bridge = bridge
         return session
 
     def note_report(self, report: HookEvent) -> Session | None:
@@ -3169,13 +3223,18 @@ class Sessions:
         with self._lock:
             if not (bridge := self._bridges.get(report.client.pid)) or not report.session:
                 return None
-            session = self.find(bridge.session)
-            if not session or session.id != report.session:
+            if bridge.session != report.session:
                 self._detach(bridge)
+                bridge.session = report.session
+            session = self.find(report.session)
+            # Of two terminals that have one session open, replies go to the one that had the last turn.
+            has_taken_over = session and session.bridge is not bridge and report.field("about") == "turn.start"
+            if not (session and session.bridge) or has_taken_over:
                 session = self._attach(bridge, report)
         bridge.is_in_turn = bool(report.fields.get("turn_id"))
         if mode := report.field("permission_mode"):
             bridge.has_mode = True
+        if mode and session.bridge is bridge:
             session.launch = session.launch._replace(mode=mode, mode_is_live=True, as_of=report.fired)
         if report.field("about") == "turn.complete":
             session.is_chat_turn = False
@@ -3299,7 +3358,8 @@ class Courier:
         while session.is_busy() and not reply.is_withdrawn:
             if not patience.left():
                 raise Problem(say(reply.lang, "still_busy"))
-            self._say_queued(session, reply)
+            if time.time() > session.last_turn_end + RECEIPT_SECONDS:  # a turn outlasts its card by moments
+                self._say_queued(session, reply)
             session.changed.wait(2 * core.POLL_SECONDS)
             session.changed.clear()
 
@@ -3310,6 +3370,8 @@ class Courier:
         if session.bridge and not reply.is_withdrawn:  # in case the terminal has moved to another conversation
             session.bridge.ask({"do": "report"}, 2)
             self._wait_until_free(session, reply)
+        if seconds := session.parting.left():  # or a terminal that is closing would count as one without the mod
+            wait_until(lambda: session.bridge or not session.is_open(open_clients()), seconds)
         if reply.is_withdrawn:
             reply.conclude_quietly()
         elif not reply.owner.is_still_named():
@@ -3337,6 +3399,7 @@ class Courier:
         starts_turn = is_own or not name
         session.is_chat_turn = starts_turn
         reply.if_we_die(say(lang, "bridge_lost"))
+        reply.is_handed_over = True
         pending = bridge.send({**order, "session": session.id})
         try:
             answer = pending.get(timeout=RECEIPT_SECONDS if starts_turn else None)
@@ -3352,6 +3415,10 @@ class Courier:
         if not starts_turn:
             reply.session = bridge.session
             reply.conclude(say(lang, "command_done", name_before, name), *output_block(result.get("text")))
+            return
+        if reply.is_withdrawn:  # while it waited inside Claude Code
+            wait_until(lambda: bridge.is_in_turn, STOP_SECONDS)
+            reply.conclude(self._end_turn(session, lang, had_replies=True))
             return
         session.close_answered_questions(reply.received)
         if not reply.has_receipt:
@@ -3417,8 +3484,9 @@ class Courier:
         if name != "compact":
             if session.is_new or not reply.has_receipt:
                 reply.tell(self._receipt(session, lang))
-            for asker in filter(None, [session, session.parent]):
-                asker.close_answered_questions(reply.received)
+            session.close_answered_questions(reply.received)
+            if session.parent and session.is_new:  # what its terminal asks after this is not the fork's to answer
+                session.parent.close_answered_questions(reply.received)
         turn_ends = session.turn_ends
         result = run.submit(prompt if name else as_plain_prompt(prompt)).get()
         session.is_new = session.is_new and session.turn_ends == turn_ends and not session.transcript.exists()
@@ -3448,19 +3516,22 @@ class Courier:
         with session.lock:
             for index, reply in enumerate(session.replies):
                 is_running = index == 0 and session.run and session.run.is_in_turn
-                if not (is_running or reply.is_withdrawn):
+                if not (is_running or reply.is_handed_over or reply.is_withdrawn):
                     reply.tell(say(reply.lang, "not_run", say(reply.lang, "dropped_by_stop")))
                 reply.is_withdrawn = True
         session.changed.set()
 
     def stop(self, session: Session, lang: str) -> str:
-        """End its turn, with what the turn has started, and say what came of that."""
+        """Drop its replies and end its turn, with what the turn has started. Returns what came of that."""
         had_replies = bool(session.replies)
         self._drop_replies(session)
         if fork := session.current_fork():
             return self.stop(fork, lang)
+        return self._end_turn(session, lang, had_replies=had_replies)
+
+    def _end_turn(self, session: Session, lang: str, *, had_replies: bool) -> str:
         channel = session.channel
-        is_working = any(client.get("status") in ("busy", "waiting") for client in session.clients(open_clients()))
+        is_working = session.has_status("busy", "waiting")
         if not (is_working or (channel and channel.is_in_turn)):
             return say(lang, "has_stopped" if had_replies else "not_working", session.name)
         if not channel:
@@ -3474,6 +3545,8 @@ class Courier:
         for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
             if (error := channel.stop_task(task_id).get("error")) and was_cut_off:  # others may have ended long ago
                 return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
+        if not wait_until(lambda: not session.has_status("waiting"), STOP_SECONDS / 2):
+            return say(lang, "not_stopped", session.name, say(lang, "panel_is_open"))
         return say(lang, "has_stopped", session.name)
 
 
@@ -3484,6 +3557,7 @@ class Activity(Enum):
     """In the order in which sessions are listed. Each value is a key of WORDING."""
 
     APPROVAL = "waits_approval"
+    ANSWER = "waits_answer"  # to a question with a form
     DIALOG = "waits_dialog"
     REPLY = "waits_reply"
     WORKING = "works"
@@ -3503,7 +3577,7 @@ class Row(NamedTuple):
 
     @property
     def can_stop(self) -> bool:
-        return self.activity in (Activity.APPROVAL, Activity.DIALOG, Activity.WORKING)
+        return self.activity not in (Activity.REPLY, Activity.IDLE)
 
     def text(self, lang: str) -> str:
         state = say(lang, self.activity.value)
@@ -3524,8 +3598,10 @@ def session_row(session: Session, records: list[Json], requests: list[Request]) 
     row = Row(session.name, Activity.IDLE, session.launch.as_of, mode=session.launch.mode, session=session)
     for request in requests:
         if request.event.session == session.id:
-            tool = request.event.field("tool_name")
-            return row._replace(activity=Activity.APPROVAL, since=request.event.fired, tool=tool, request=request)
+            row = row._replace(since=request.event.fired, request=request)
+            if core.questions_of(request.event.fields):
+                return row._replace(activity=Activity.ANSWER)
+            return row._replace(activity=Activity.APPROVAL, tool=request.event.field("tool_name"))
     own_records = [record for record in records if record.get("sessionId") == session.id] or session.clients(records)
     activity, since = client_activity(next(iter(own_records), {}))
     row = row._replace(activity=activity, since=since or row.since)
@@ -3696,7 +3772,7 @@ def uncommitted_changes(launch: Launch, lang: str) -> list[Block]:
     if size > MAX_DIFF_BYTES:
         return [plain("\n".join(summary)), note(say(lang, "diff_too_large"))]
     diff = b"".join(parts).decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
-    diff = visible(re.sub(KEY_LINE, core.MASK, core.mask(diff)))
+    diff = visible(re.sub(KEY_LINE, core.MASK, core.hide(diff, core.find_secrets_in_diff(diff))))
     return [plain("\n".join(summary)), Block(BlockKind.CODE, diff, language="diff")]
 
 
@@ -3817,6 +3893,8 @@ class Order:
         """Stop its session, and say what came of that."""
         if not row.session:
             return text_notice(self._lang, say(self._lang, "cannot_stop", row.name))
+        for request in self._state.requests.of_session(row.session.id):
+            request.is_being_stopped = row.session.channel is not None
         return text_notice(self._lang, self._state.courier.stop(row.session, self._lang), session=row.session.id)
 
     # Commands.
@@ -3853,7 +3931,7 @@ class Order:
         working = [row for row in self._rows() if row.can_stop or (row.session and row.session.replies)]
         if not working:
             self._reply.conclude(say(self._lang, "nothing_runs"))
-        elif len(working) == 1:
+        elif len(working) == 1 and not self._reply.message.quoted:
             self._in_thread(stop_row, working[0])
         else:
             self._offer("which_session", [(row.name, functools.partial(stop_row, row)) for row in working])
@@ -3922,8 +4000,11 @@ class Order:
         """Words never approve. They answer a single question, or can become the reason for a refusal."""
         reply, lang = self._reply, self._lang
         reply.session, questions = request.event.session, core.questions_of(request.event.fields)
+        session = self._state.sessions.find(reply.session)
 
         def decide(action: Action, field: str, receipt: str = "") -> None:
+            if session and not request.event.field("agent_id"):
+                session.is_chat_turn = True  # whoever writes to Claude expects its answer
             if not request.decide(action, {field: [reply.text]}, CONFIRM_SECONDS):
                 raise Problem(request.verdict.describe())
             if receipt:
@@ -3935,7 +4016,6 @@ class Order:
             deny = functools.partial(decide, Action.DENY, "reason")
             self._offer("words_decide_nothing", [(say(lang, "deny_with_words"), deny)])
         elif request.card and request.card.can_be_approved():
-            session = self._state.sessions.find(reply.session)
             receipt = say(lang, "answered_with", session.name if session else "Claude")
             self._in_thread(decide, Action.ALLOW, "text0", receipt)
         else:
@@ -3950,12 +4030,17 @@ class Order:
 
     def _pass_unquoted(self) -> None:
         def is_asked(row: Row) -> bool:
+            """Words cannot answer a question that was not in the chat when they were written."""
             if row.request:
-                return bool(row.request.message_id and core.questions_of(row.request.event.fields))
-            return row.activity is Activity.REPLY
+                return row.activity is Activity.ANSWER and row.request.shown_at < self._reply.written
+            if row.session and row.activity is Activity.REPLY:
+                return all(question.shown_at < self._reply.written for question in row.session.questions)
+            return False
 
         rows = self._rows()
         waiting = [row for row in rows if is_asked(row)]
+        if any(row.activity is Activity.APPROVAL and row.request and row.request.message_id for row in rows):
+            waiting = []  # a "yes" may be meant for that card, and must not reach another session
         if len(waiting) == 1 and waiting[0].request:
             self._answer_request(waiting[0].request)
         elif len(waiting) == 1 and waiting[0].session:
@@ -4048,7 +4133,7 @@ class Chat:
     def _owner(self, open_id: object) -> Owner | None:
         for owner in self._owners.values():
             if owner.app.owner == open_id and owner.is_still_named():
-                return owner
+                return owner._replace(settings=owner.settings.reread())
         return None
 
     def _work_through_inbox(self) -> None:
@@ -4120,17 +4205,20 @@ class Chat:
             return
         if (claim := self._claim(message.id)) is Claim.REPEATED:
             return
-        reply = self._replies[message.id] = Reply(message, owner, self._state.outbox)
+        delay = self.link.now() - message.sent if message.sent else 0
+        reply = self._replies[message.id] = Reply(message, owner, self._state.outbox, delay)
         if claim is Claim.UNRECORDED:
             reply.refuse(say(reply.lang, "unrecorded"))
-        elif message.sent and (delay := self.link.now() - message.sent) > LATE_SECONDS:
+        elif delay > LATE_SECONDS:
             reply.refuse(say(reply.lang, "arrived_late", core.duration(delay)))
         else:
             reply.if_we_die(say(reply.lang, "not_run", say(reply.lang, "interrupted")))
             self._inbox.put(functools.partial(self._obey, reply))
 
     def _obey(self, reply: Reply) -> None:
-        if any(not (core.MESSAGES / core.digest(quoted)).exists() for quoted in reply.message.quoted):
+        self._state.sessions.await_bridges()
+        quotes = [(core.MESSAGES / core.digest(quoted)).exists() for quoted in reply.message.quoted]
+        if not all(quotes) or not (quotes or reply.text.startswith("/")):
             # A quick reply can overtake Feishu's answer to the send, which is what names the card.
             for sender in self._state.outbox.senders(reply.owner.app.app_id):
                 if sender.sending.acquire(timeout=core.REQUEST_SECONDS):
@@ -4378,7 +4466,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             session.last_answer = entry.notice
             if card.plan.topic is core.Topic.QUESTION:
                 session.add_question(question := Question(entry.notice, card.watch))
-                entry.on_end = functools.partial(session.note_question_card, question)
+                entry.on_end = functools.partial(session.note_question_card, question, entry)
         if not card.hold():
             return
         book = None
@@ -4432,11 +4520,20 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if not event.session:
             return event
         session = self.state.sessions.note_event(event, umask)
-        return event._replace(from_chat=event.from_chat or session.is_chat_turn)
+        event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
+        if event.name in ("Stop", "StopFailure") and not session.bridge:  # which would tell of the turn's end
+            session.is_chat_turn = False
+        return event
 
     def _has_card_of_its_own(self, event: HookEvent) -> bool:
-        is_about_request = event.field("notification_type") == "permission_prompt"
-        return is_about_request and bool(self.state.requests.of_session(event.session))
+        def has_request() -> bool:  # a subagent's dialog is hidden while we wait, so it cannot be the one
+            return any(not each.event.field("agent_id") for each in self.state.requests.of_session(event.session))
+
+        if event.field("notification_type") != "permission_prompt":
+            return False
+        if any(core.OUTBOX.glob(REQUEST_FILE.format("*"))):  # its hook may be on its way from the server before us
+            return wait_until(has_request, self._started + REGISTER_SECONDS - time.monotonic())
+        return has_request()
 
     def _take_card_event(self, event: HookEvent, peer: Peer) -> None:
         with self._under_way:
@@ -4476,10 +4573,11 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
     def _take_event(self, header: Json, peer: Peer) -> None:
         """A hook that gets no word at all starts the next server."""
-        if is_newer(header):
+        may_leave = header.get("protocol") != core.PROTOCOL or not self._has_replies()
+        if may_leave and is_newer(header):
             script = os.fsdecode(bytes.fromhex(string(header.get("script"))))
             self.hand_over(os.path.join(os.path.dirname(script), "callback_server.py"), peer)
-        if installed_version() != self._version:
+        if may_leave and installed_version() != self._version:
             self.hand_over(core.SERVER_SCRIPT, peer)
         if header.get("protocol") != core.PROTOCOL:
             peer.tell("work")
@@ -4523,7 +4621,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
             launch = launch._replace(transcript=str(transcript), pid=max(launch.pid, 0))
             project, script = Path(fields.get("project", launch.folder)), fields.get("script", core.SCRIPT)
             settings = Settings(project, launch.environment, script)
-            self.state.sessions.add(session_id, launch, settings)
+            session = self.state.sessions.add(session_id, launch, settings)
+            session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
             self.note_settings(settings)
             self._adopt([settings])
 
@@ -4551,9 +4650,10 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if name == "wake":
             self.state.outbox.wake()
         if name == "sessions":
+            self.state.sessions.await_bridges()
             lang = string(order.get("lang"))
             rows = status_rows(self.state.sessions, self.state.requests, None)
-            return {"text": status_text(rows, status_notes(self.state.outbox, lang), lang)}
+            return {**self.status(), "text": status_text(rows, status_notes(self.state.outbox, lang), lang)}
         if name not in ("connect", "try_app"):
             return self.status()
         settings = Settings(Path(order["project"]), order["environment"], order["script"])
@@ -4583,6 +4683,10 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
     # Its lifetime.
 
+    def _has_replies(self) -> bool:
+        """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
+        return any(session.replies for session in self.state.sessions.all())
+
     def _stop_listening(self) -> None:
         self._leaving.acquire()  # for good: a second caller waits here for the end of the process
         if self._current_socket_id() == self._socket_id:
@@ -4607,11 +4711,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if caller:
             caller.hang_up()
         self._finish_sends()
-        sessions = {
-            each.id: {**each.launch._asdict(), "project": str(each.settings.project), "script": each.settings.script}
-            for each in self.state.sessions.all()
-            if not each.is_new
-        }
+        sessions = {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
         if os.path.isfile(script):
             with contextlib.suppress(OSError):
                 reader, writer = os.pipe()
@@ -4675,7 +4775,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             if self._current_socket_id() != self._socket_id:  # the state folder was deleted: nobody can reach us
                 self._stop_listening()
                 self._exit()
-            if installed_version() != self._version:
+            if installed_version() != self._version and not self._has_replies():
                 self.hand_over(core.SERVER_SCRIPT)
             run_logged(self._tidy)
             if leaves_when_idle and not self._is_needed():
@@ -5120,19 +5220,13 @@ class Commands:
         return line
 
     def check_sessions(self) -> str:
-        def bridged() -> list[str]:
-            return list(core.ask_server({"do": "status"}).get("bridges", []))
-
         records = [record for record in open_clients() if record.get("sessionId")]
-        attended = [record for record in records if not string(record.get("entrypoint")).startswith("sdk")]
-        # A server that has only just started has not been found by the bridges yet.
-        wait_until(lambda: all(record["sessionId"] in bridged() for record in attended), core.RECONNECT_SECONDS + 1)
-        lines, reached = [f"{len(records)} open"], bridged()
+        lines, reached = [f"{len(records)} open"], core.ask_server({"do": "sessions"}).get("bridges", [])
         for record in records:
             verdict = "replies run in a fork; to change that, run /reload-plugins in it (Claude Code 2.1.287 or later)"
             if record["sessionId"] in reached:
                 verdict = "replies reach its terminal"
-            elif record not in attended:
+            elif string(record.get("entrypoint")).startswith("sdk"):
                 verdict = "it has no terminal"
             lines.append(f"{stranger_row(record).name}: {verdict}")
         return "\n       ".join(lines)

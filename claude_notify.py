@@ -343,7 +343,7 @@ import io
 import json
 import re
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from pathlib import Path
@@ -981,6 +981,7 @@ NOT_PROMPTS = (
     "Unknown skill",
     "Stop hook feedback:",
 )
+CLAUDES_TAG = r"</?(?:command-|ide_|pasted|system-)[\w-]*(?: [^<>]{0,99})?>"  # others may label a secret
 
 
 class Origin(Enum):
@@ -1133,7 +1134,7 @@ def first_prompt(path: Path) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         for line in io.BytesIO(file.read(4 * BLOCK_BYTES)):
             if b'"user"' in line and prompt_origin(entry := parse_object(line)) in (Origin.PERSON, Origin.CHAT):
-                return re.sub(r"</?[\w-]+(?: [^<>]{0,99})?>", " ", " ".join(texts([entry]))[:2000]).strip()
+                return re.sub(CLAUDES_TAG, " ", " ".join(texts([entry]))[:2000]).strip()
     return ""
 
 
@@ -2163,14 +2164,17 @@ class SecretRule(NamedTuple):
 TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\n))"
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
 OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]{1,200}|(?<=")[^"$\n][^"\n]{0,200}|[^\s"'`$][^\s"'`]*)"""
-QUOTED_VALUE = r"""[bru]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200})["']"""
-CREDENTIAL_NAME = r"[\w.-]{0,40}(?i:password|passwd|secret|token|api_?key|access_?key|_pass|_pwd)(?:_[A-Z]{1,12})?"
+QUOTED_VALUE = r"""[bruN\\]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200}?)\\?["']"""
+CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
+CREDENTIAL_NAME = rf"[\w.-]{{0,40}}(?i:{CREDENTIAL_WORD})(?:_[A-Z]{{1,12}})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
 
 
 def option_of(program: str, option: str) -> str:
     """A pattern for an option's value in a program's command, also past a line continuation."""
-    same_command = rf"(?:(?!{program})[^|;&\n]|(?<=\\)\n){{0,300}}?"  # it ends where the next search begins
+    quoted_separator = r"""[|;&](?=[^"'\n]{0,200}["']\s)"""
+    # It ends where the next search begins.
+    same_command = rf"(?:(?!{program})[^|;&\n]|{quoted_separator}|(?<=\\)\n){{0,300}}?"
     return rf"""{program}{same_command}(?<=\s){option}["']?{OPTION_VALUE}"""
 
 
@@ -2205,7 +2209,8 @@ SECRET_RULES = [
     SecretRule(
         "https://open.feishu.cn/open-apis/bot/v2/hook/Xk9mQ2vL7pRw",
         "hook/ hooks",
-        r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|/webhooks/[0-9]+/)(?P<secret>[\w-]{8,})",
+        r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|/(?:webhooks|hooks/catch)/[0-9]+/"
+        r"|/webhook/send\?key=|/IncomingWebhook/)(?P<secret>[\w-]{6,})",
         is_inert=True,
     ),
     # Addresses and headers.
@@ -2219,7 +2224,7 @@ SECRET_RULES = [
     SecretRule(
         "Authorization: Basic Xk9mQ2vL7pRw",
         "authorization",
-        r"""(?i)authorization\\?["']?\]? {0,9}[:=,] {0,9}\\?["'`]?"""
+        r"""(?i)authorization\\?["']?\]? {0,9}(?:[:=,] {0,9}|(?<= )(?=["']))\\?["'`]?"""
         r"(?:(?:bearer|basic|token) +`?|(?:[a-z-]{3,16} +`?)?(?![a-z0-9]+\.[a-z])(?=[\w.~+/=-]{0,99}?[0-9]))"
         r"(?P<secret>[\w.~+/=-]{4,})",
     ),
@@ -2228,8 +2233,8 @@ SECRET_RULES = [
     ),
     SecretRule(
         "Cookie: session=Xk9mQ2vL7pRw",
-        "cookie:",
-        r"(?i:cookie): (?:[\w.-]{1,40}=[^\s;]{0,7}; ){0,9}[\w.-]{1,40}="
+        "cookie curl",
+        r"""(?:(?i:cookie)["']?: ?| -b | --cookie )["']?(?:[\w.-]{1,40}=[^\s;]{0,7}; ){0,9}[\w.-]{1,40}="""
         r"(?=[^\n]{0,200}?[A-Za-z][0-9]|[^\n]{0,200}?[0-9][A-Za-z])"
         r"(?P<secret>[\w.~+/=%-]{8,}(?:; [\w.-]{1,40}=[\w.~+/=%-]*)*)",
     ),
@@ -2237,7 +2242,10 @@ SECRET_RULES = [
     SecretRule(
         "curl https://host \\\n  -u admin:Xk9mQ2vL7pRw",
         "curl",
-        option_of(r"\bcurl\b", r"""(?:-u|--user|--proxy-user)[ =]{0,9}["']?[^\s:]{1,99}:"""),
+        option_of(r"\bcurl\b", r"""(?:-[a-zA-Z]{0,5}u|--user|--proxy-user)[ =]{0,9}["']?[^\s:]{1,99}:"""),
+    ),
+    SecretRule(
+        "curl -u Xk9mQ2vL7pRw: https://host", "curl", r"""\s(?:-u|--user) ["']?(?P<secret>[\w-]{12,99}):["']?\s"""
     ),
     SecretRule(
         "mysql -u root -pXk9mQ2vL7pRw",
@@ -2260,13 +2268,15 @@ SECRET_RULES = [
     SecretRule(
         "CREATE USER app WITH PASSWORD 'Xk9mQ2vL7pRw'",
         "password identified",
-        r"(?:(?i:(?:with|login|encrypted) password|identified (?:with \w{1,40} )?by)|PASSWORD) " + QUOTED_VALUE,
+        r"(?:(?i:(?:with|login|encrypted|(?:user|role) \S{1,40}) password|identified (?:with \w{1,40} )?by)|PASSWORD)"
+        rf" (?:= )?{QUOTED_VALUE}",
     ),
     SecretRule(
         'os.getenv("DB_PASSWORD", "Xk9mQ2vL7pRw")',
         CREDENTIAL_HINTS,
-        rf"""(?:env|get|fetch|default|define|Property)\(["']{CREDENTIAL_NAME}["'], (?:default=)?{QUOTED_VALUE}""",
+        rf"""(?:env|get|fetch|default|define|Property)\(["']{CREDENTIAL_NAME}["'], ?(?:default=)?{QUOTED_VALUE}""",
     ),
+    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "\"-- '--", rf"""["']--{CREDENTIAL_NAME}["'], ?{QUOTED_VALUE}"""),
     SecretRule(
         "process.env.DB_PASSWORD || 'Xk9mQ2vL7pRw'",
         CREDENTIAL_HINTS,
@@ -2294,17 +2304,18 @@ SECRET_RULES = [
 # By label, as in `DB_PASSWORD=x`, `"apiKey": "x"`, `const API_KEY: &str = "x"` or `--token x`.
 LABEL_HINTS = "key token secret pass pwd credential _sk _pw"
 LABEL = r"""(?x) (?<!\w)(?<!\w-)
-    (?=[\w-]{0,60}?(?i:key|token|secret|pass|pwd|credential|_sk\b|_pw\b))
-    (?P<name>(?:--)?\w[\w-]{0,80})(?![\w-])
+    (?=[\w-]{0,60}?(?i:key|token|secret|pass|pwd|credential|_sk\b|_pw\b|api\ key|access\ key))
+    (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{0,80})(?![\w-])
     (?P<gap>
-        (?:\\?["'`]\]?|\*\*)?                                       # the end of a quoted or bold name
-        (?: :\ ?[&\w.\[\]]{1,30}\ =\ | \ string\ =\                 # a type
-          | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40} )
+        (?:\\?["'`]\]?|\*\*|\[\])?                                  # the end of a quoted or bold name, or an array's
+        (?: :\ ?[&\w.\[\]]{1,30}(?:\ \|\ \w{1,9})?\ =\ | \ string\ =\       # a type
+          | \ =\n[-+ \t]{1,40}(?=["'])                              # a value on the next line
+          | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )
       | \ (?=[^\s-])                                                # only for an option
     )"""
 QUOTED_AFTER_LABEL = r"""[bru]?\\?(?P<quote>["'`])(?P<value>(?!(?P=quote)).{1,2000}?)\\?(?P=quote)"""
 BARE_AFTER_LABEL = r"(?P<value>[!#-&(-_a-~]+)"
-PASSWORD_WORD = r"\w*(?:password|passwd|passphrase|secret)|pwd"
+PASSWORD_WORD = r"\w*(?:password|passwd|passphrase|secret)|pwd|(?:db|smtp|ssh|admin|root|user)pass"
 TOKEN_WORD = r"\w*token|\w*(?:api|access|secret|private|auth|app|license|signing|encryption|master)key|credentials?"
 LAST_WORDS = {"pass": "password", "pw": "password", "sk": "token"}  # they tell something only at the end of a name
 # A name that ends in one of these holds something about a credential, not the credential.
@@ -2321,7 +2332,8 @@ NOT_A_SECRET = r"""(?x)
   | (?:process|os|self|this|settings|config|env)\.[A-Za-z_]                             # os.environ
   | [A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\]]*$)                                     # get_key()
 """
-PLAIN_WORD = r"[\w+][\w+/=.@%!-]*"
+PLAIN_WORD = r"(?!.*\.\.)[\w+][\w+/=.%!-]*"  # `..` or `@` could lead to another folder or host
+STARTS_ITS_WORD = r"""(?:[\s"'`;&|(?]|(?:\A|\n)[-+]?[\w.-]*)\Z"""  # or its line, as in spring.datasource.password
 STARTS_ITS_LINE = r"""(?:\A|(?<!\\)\n)[-+ \t]*(?:(?:export|const|let|var) )?["']?\Z"""
 
 
@@ -2337,19 +2349,15 @@ class Credential(Enum):
 def credential_kind(name: str) -> tuple[Credential | None, bool]:
     """The kind, and whether the word that tells it ends the name."""
     words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    if not words or words[-1] in ABOUT_A_CREDENTIAL.split() or name in ("pass", "PWD", "OLDPWD"):
-        return None, False
-    if {"cache", "primary", "foreign", "sort", "partition", "public"} & set(words):
-        return None, False
-    if words[0] == "key" and words[1:]:  # KEY_UP
+    if not words or words[-1] in ABOUT_A_CREDENTIAL.split() or name == "OLDPWD":
         return None, False
     if words[-1] != "sk" or name.isupper():
         words[-1] = LAST_WORDS.get(words[-1], words[-1])
-    for kind, pattern in (
-        (Credential.PASSWORD, PASSWORD_WORD),
-        (Credential.TOKEN, TOKEN_WORD),
-        (Credential.KEY, "key"),
-    ):
+    kinds = [(Credential.PASSWORD, PASSWORD_WORD), (Credential.TOKEN, TOKEN_WORD)]
+    is_keystroke = words[0] == "key" and len(words) > 1  # KEY_UP
+    if not (is_keystroke or {"cache", "primary", "foreign", "sort", "partition", "public"} & set(words)):
+        kinds.append((Credential.KEY, "key"))
+    for kind, pattern in kinds:
         for index in reversed(range(len(words))):
             with_previous = "".join(words[max(0, index - 1) : index + 1])
             if re.fullmatch(pattern, words[index]) or (words[index] == "key" and re.fullmatch(pattern, with_previous)):
@@ -2366,15 +2374,16 @@ def is_secret_word(label: re.Match[str], kind: Credential, value: str, following
     if re.match(r"[\w.]+[(\[]|[(\[{*]|[a-z_]+[0-9]?(?:\.\w+)+$", value):  # an expression
         return False
     if has_digit and len(value) >= 6:
-        return kind is Credential.PASSWORD or not re.fullmatch(r"[a-z_]+_[a-z0-9_]+|0x\w{1,16}|[0-9]\*.*", value)
+        is_code = re.fullmatch(r"(?!.*(?:[0-9][a-z]+[0-9]*){3})[a-z_]+_[a-z0-9_]+|0x\w{1,16}|[0-9]\*.*", value[:99])
+        return kind is Credential.PASSWORD or not is_code
     if kind is not Credential.PASSWORD or not re.fullmatch(r"[^.,]{4,}", value):
         return False
     if name.startswith("--"):
-        return gap == "="
+        return gap == "=" or (len(value) >= 8 and not value.startswith(("argument", "parameter")))
     is_attribute = label.string[label.start() - 1 : label.start()] == "."
     is_variable = value.lower() == name.lower() or ("=" in gap and value.endswith(("_password", "_secret", "passwd")))
-    stands_alone = following in ("", "\n", "\r") or (gap == "=" and following in " `'\"")
-    return stands_alone and not is_variable and not (is_attribute and gap != "=")
+    stands_alone = re.match(r"\Z|[\r\n]| +#", following) or (gap == "=" and following[0] in " `'\"")
+    return bool(stands_alone) and not is_variable and not (is_attribute and gap != "=")
 
 
 def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str], end: int) -> bool:
@@ -2385,8 +2394,12 @@ def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str]
         return bool(re.fullmatch(r"(?=.*[0-9])(?=.*[A-Z]|[^/_-]*$)[\w+/=-]{20,}", text))
     if kind is Credential.KEY and label["gap"] != "=":  # a constant in code, unless it looks random
         return bool(re.fullmatch(r"(?=.*[0-9])(?=.*[a-z])(?![a-z0-9]+_[a-z])\S{8,}", text))
+    if name == "PWD" and label.string[label.start() - 1 : label.start()] != ";":  # it is no connection string's
+        return False
+    if name == "pass" and ("quote" not in value.groupdict() or " " in text):  # Tests pass: 1234567
+        return False
     if "quote" not in value.groupdict():
-        return is_secret_word(label, kind, text, label.string[end : end + 1])
+        return is_secret_word(label, kind, text, label.string[end : end + 3])
     if text[0] in " ," or (value["quote"] == "`" and " " in text):  # what stands between two quoted things
         return False
     if kind is Credential.PASSWORD:
@@ -2394,16 +2407,26 @@ def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str]
     return name.isupper() or (len(text) >= 6 and " " not in text)
 
 
+def reads_as_words(value: str) -> bool:
+    """Whether it is more like the name of a thing than like something random."""
+    words = [word for word in re.findall("[A-Za-z][a-z]{3,}", value[:200]) if re.search("[aeiou]", word)]
+    return 2 * len("".join(words)) > len(value[:200])
+
+
 def is_inert_value(label: re.Match[str], kind: Credential, value: re.Match[str], end: int) -> bool:
     """Whether it is one plain word, and directly the label's value however the text is read."""
-    text, start = label.string, value.start("value")
-    if not re.fullmatch(PLAIN_WORD, text[start:end], re.ASCII) or value.groupdict().get("quote") == "`":
+    text, word = label.string, label.string[value.start("value") : end]
+    if not re.fullmatch(PLAIN_WORD, word, re.ASCII) or value.groupdict().get("quote") == "`":
         return False
-    if kind is Credential.KEY and re.search("[/.]", text[start:end]):  # it may well name a file or an object
+    may_name_an_object = kind is Credential.KEY and (re.search("[/.]", word) or reads_as_words(word))
+    if may_name_an_object or label["name"].lstrip("-").lower() in ("key", "secret"):  # as in `delete --secret=prod`
         return False
+    before = text[max(0, label.start() - 80) : label.start()]
+    if label.start() > 80:
+        before = "…" + before  # or its start would pass for that of a line
     if label["gap"] == "=":
-        return True
-    starts_line = re.search(STARTS_ITS_LINE, text[max(0, label.start() - 80) : label.start()])
+        return re.search(STARTS_ITS_WORD, before) is not None
+    starts_line = re.search(STARTS_ITS_LINE, before)
     ends_line = re.match(r"""["']?[,;]?\r?(?:\n|\Z)""", text[end : end + 5])
     return bool(starts_line and ends_line) and label["gap"] not in ("= ", " ")
 
@@ -2481,7 +2504,8 @@ def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
     # In an address or a quoted header, a plain word can be nothing but the credential.
     header = found.string[max(0, found.start() - 2) : found.end() + 1]
     is_direct = found[0].startswith("://") or re.fullmatch(r"(?i) (['\"])authorization: \w+ \S+\1", header)
-    return Secret(*found.span("secret"), rule.is_inert or bool(is_plain and is_direct))
+    is_token = rule.is_inert and not reads_as_words(found["secret"])  # not the branch sk-1234-Fix-login-redirect
+    return Secret(*found.span("secret"), is_token or bool(is_plain and is_direct))
 
 
 def search_in_pieces(
@@ -2508,13 +2532,8 @@ def search_in_pieces(
                 yield secret
 
 
-def find_secrets(text: str) -> list[Secret]:
-    """In order. Those that overlap are joined."""
-    pieces = [text[start : start + SCAN_BYTES + 20].lower() for start in range(0, len(text), SCAN_BYTES)]
-    found = list(search_in_pieces(text, pieces, LABEL_HINTS, LABEL, labelled_secret))
-    found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
-    for rule in SECRET_RULES:
-        found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
+def join_secrets(text: str, found: list[Secret]) -> list[Secret]:
+    """In order. Those that overlap become one."""
     joined: list[Secret] = []
     for secret in sorted(found, key=lambda secret: (secret.start, -secret.end, not secret.is_inert)):
         if not joined or secret.start > joined[-1].end:
@@ -2526,6 +2545,36 @@ def find_secrets(text: str) -> list[Secret]:
             if is_only_prefix:  # the labelled value is that very token
                 joined[-1] = secret
     return joined
+
+
+def find_secrets(text: str) -> list[Secret]:
+    pieces = [text[start : start + SCAN_BYTES + 20].lower() for start in range(0, len(text), SCAN_BYTES)]
+    found = list(search_in_pieces(text, pieces, LABEL_HINTS, LABEL, labelled_secret))
+    found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
+    for rule in SECRET_RULES:
+        found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
+    return join_secrets(text, found)
+
+
+def find_secrets_in_diff(diff: str) -> list[Secret]:
+    """Removed lines can stand between a label and its new value, so the new side is searched by itself too."""
+    import bisect
+
+    new_side, starts, shifts = [], [], []  # for each run of its lines: its start there, and how much later in the diff
+    length = 0
+    for run in re.finditer(r"(?m)(?:^[^-\n].*\n?)+", diff):
+        new_side.append(run[0])
+        starts.append(length)
+        shifts.append(run.start() - length)
+        length += len(run[0])
+
+    def in_diff(position: int) -> int:
+        return position + shifts[bisect.bisect_right(starts, position) - 1]
+
+    found = find_secrets(diff)
+    for secret in find_secrets("".join(new_side)) if len(new_side) > 1 else ():
+        found.append(secret._replace(start=in_diff(secret.start), end=in_diff(secret.end - 1) + 1))
+    return join_secrets(diff, found)
 
 
 def hide(text: str, secrets: Iterable[Secret]) -> str:
@@ -2540,10 +2589,10 @@ def mask(text: str) -> str:
     return hide(text, find_secrets(text))
 
 
-def names_in_use(text: str) -> set[str]:
-    """Each word that stands anywhere but before its own value."""
-    uses = re.findall(r"""(?<=[$%{!])\w+|(?<=env:)\w+|\b\w+\b(?!["']?[ \t]{0,40}[:=])""", text, re.ASCII)
-    return {word.lower() for word in set(uses)}
+def names_in_use(text: str, secrets: list[Secret]) -> set[str]:
+    """Each word that stands in a text more often than as the label of one of its secrets."""
+    words = Counter(re.findall(r"\w+", text.lower(), re.ASCII))
+    return set(words - Counter(secret.name.lstrip("-").lower() for secret in secrets))
 
 
 # --- 11. Safe text ----------------------------------------------------------------------------------------------------
@@ -2721,6 +2770,7 @@ WORDING = {
     "damaged": ("Claude 有一条通知在发件箱里损坏了", "a notice from Claude was damaged in the outbox"),
     "bare": ("Claude：会话 {} 需要你。", "Claude: session {} needs you."),
     "subagent": ("来自子代理：{}", "From subagent: {}"),
+    "folder": ("工作目录：{}", "Working folder: {}"),
     "arguments": ("参数", "Arguments"),
     "said": ("Claude：{}", "Claude: {}"),
     "content": ("内容（{:,} 行）", "Content ({:,} lines)"),
@@ -3259,6 +3309,13 @@ def project_digest(settings: Settings) -> str:
     return digest(str(settings.project))
 
 
+def is_too_old(waited: float, *, is_change: bool) -> bool:
+    """A card that a long mute holds back is still wanted when that ends."""
+    if is_change:
+        return waited > CARD_SECONDS
+    return waited > DAY and not muted_until()
+
+
 class OutboxFile:
     """Whoever holds a file's lock owns what it stands for; a dead process holds no lock.
 
@@ -3336,6 +3393,7 @@ class OutboxEntry:
         self.due = time.monotonic()
         self.is_backlog = False  # it has met an outage, or was left by another process
         self.refusals = self.unanswered = 0
+        self.attempted_at = 0.0
         self.on_end: Callable[[Delivery], None] = lambda result: None
 
     def record(self) -> Json:
@@ -3462,7 +3520,7 @@ class Sender:
                 why = "answered in the meantime"
             elif rank >= MAX_OUTBOX and entry.file:
                 why = "dropped from a full outbox"
-            elif time.monotonic() - entry.due > (CARD_SECONDS if entry.destination.replaces else DAY):
+            elif self.failure and is_too_old(time.monotonic() - entry.due, is_change=bool(entry.destination.replaces)):
                 why = "dropped after a day in the outbox"
             else:
                 continue
@@ -3473,6 +3531,7 @@ class Sender:
         try:
             result = Delivery(Outcome.WITHDRAWN, "answered in the meantime")
             if entry.is_wanted():
+                entry.attempted_at = time.time()
                 result = entry.attempt()
         except Exception as error:  # one bad entry must not end the thread that all the others need
             result = Delivery(Outcome.REFUSED, describe_error(error))
@@ -3617,7 +3676,7 @@ class Outbox:
         is_readable = record.get("format") in range(1, OUTBOX_FORMAT + 1)
         if is_readable and "notice" not in record:  # a request whose card is out, and cannot be changed
             file.discard()
-        elif is_surplus or waited > (CARD_SECONDS if record.get("replaces") else DAY):
+        elif is_surplus or is_too_old(waited, is_change=bool(record.get("replaces"))):
             file.discard()
             why = "from a full outbox" if is_surplus else f"after {duration(waited)} in the outbox"
             log(f"dropped {why}: {mapping(record.get('notice')).get('where', file.path.name)}")
@@ -3679,7 +3738,7 @@ def as_diff(old: str, new: str) -> list[str]:
     if before == after:
         return [f" {line}" for line in before]
     context = DIFF_CONTEXT_LINES
-    if "PRIVATE KEY" in old + new:  # masking needs to see where a key begins
+    if find_secrets(old) or find_secrets(new):  # masking needs to see a key's header, or an option's program
         context = len(before)
     same_start = equal_lines(before, after)
     same_end = equal_lines(before[same_start:][::-1], after[same_start:][::-1])
@@ -3774,6 +3833,12 @@ def request_headline(fields: Json) -> str:
     return {"AskUserQuestion": "question", "ExitPlanMode": "plan"}.get(string(fields.get("tool_name")), "permission")
 
 
+def secrets_of(block: Block) -> list[Secret]:
+    if block.language == "diff":
+        return find_secrets_in_diff(block.text)
+    return find_secrets(block.text)
+
+
 class MaskedRequest:
     """A request's blocks with their secrets. A secret is doubtful if hiding it could hide what the request does."""
 
@@ -3781,12 +3846,13 @@ class MaskedRequest:
         self._blocks = blocks
         self._is_prose = request_headline(fields) != "permission"
         self._is_command = "command" in mapping(fields.get("tool_input"))
-        self._secrets = [find_secrets(block.text) for block in blocks]
+        self._secrets = [secrets_of(block) for block in blocks]
         self._names_in_use: set[str] = set()
         every_secret = [secret for secrets in self._secrets for secret in secrets]
         if any(secret.is_inert and secret.name for secret in every_secret):
             unchanged_too = string(mapping(fields.get("tool_input")).get("new_string"))
-            self._names_in_use = names_in_use("\n".join([*(block.text for block in blocks), unchanged_too]))
+            self._names_in_use = names_in_use(unchanged_too, find_secrets(unchanged_too))
+            self._names_in_use |= names_in_use("\n".join(block.text for block in blocks), every_secret)
         self.has_secrets = bool(every_secret)
         self.is_doubtful = not all(map(self._is_inert, every_secret))
 
@@ -3842,11 +3908,13 @@ def lead_in(event: HookEvent) -> list[Block]:
 
 
 def request_context(event: HookEvent) -> list[Block]:
-    """What stands above a request: Claude's words just before it, the tool, and the subagent that asks."""
+    """What stands above a request: Claude's words just before it, the tool, the subagent that asks, and where."""
     blocks = lead_in(event)
     names = [subagent_line(event)]
     if request_headline(event.fields) == "permission":
         names.insert(0, short_line(event.field("tool_name"), 300))
+        if event.field("cwd") not in ("", str(event.settings.project)):
+            names.append(say(event.settings.lang, "folder", short_line(event.field("cwd"), 1000)))
     if any(names):
         blocks.append(plain(" · ".join(filter(None, names))))
     return blocks

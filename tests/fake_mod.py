@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 import threading
 
 from sandbox import SESSION, Desk
@@ -18,6 +20,8 @@ class Mod(Desk):
         self.session, self.mode, self.turn = session, mode, None
         self.prompts, self.orders = [], []
         self.drop = None  # why Claude Code would not take a prompt
+        self.takes_prompts = threading.Event()
+        self.takes_prompts.set()
         self._lock = threading.Lock()
         self.last_key(999)
         self.status("idle", sessionId=session)
@@ -35,6 +39,11 @@ class Mod(Desk):
 
     def wait_until_known(self):
         until(lambda: self.session in self._box.status().get("bridges", []))
+
+    def close(self):
+        os.killpg(self.bridge.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
 
     def report(self, **fields):
         with self._lock:
@@ -58,6 +67,7 @@ class Mod(Desk):
         if order["do"] == "commands":
             return COMMANDS
         if order["do"] == "submit" and not self.drop:
+            self.takes_prompts.wait(30)
             self.begin_turn()
             self.prompts.append(order["text"])
         if order["do"] == "abort":

@@ -75,6 +75,7 @@ class Desk:
         path.with_suffix(".new").replace(path)
 
     def hang_up(self):
+        os.open(self._device, os.O_RDONLY | os.O_NOCTTY)  # or another test's terminal could get its name at once
         os.close(self._master)
 
 

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 import callback_server as server
+from fake_app import ChatMessage
 from fake_feishu import tagged
 from fake_mod import Mod
-from sandbox import HEADLESS, SESSION, Desk, decision
+from sandbox import HEADLESS, SESSION, Desk, decision, keeps_waiting
 from stand_in import until
 from transcripts import append, assistant, tool, user
 
@@ -265,3 +266,47 @@ def test_help_lists_the_table_and_only_the_owner_is_answered(box, app, lang, wor
     assert words in text
     assert [name for name in server.COMMANDS if f"\n/{name} " not in text] == []
     assert len(app.messages) == 1
+
+
+def test_plain_words_answer_no_question_that_came_after_them(box, app):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Drop the table?"}]))
+    app.wait()
+    assert app.ask("yes", ago=300).title.startswith("Which session?")
+    assert keeps_waiting(hook)
+
+
+def test_plain_words_answer_no_question_whose_card_is_not_out(box, app):
+    mod = Mod(box)
+    box.cli("mute")
+    mod.end_turn("Shall I drop the table?")
+    box.settle()
+    assert app.ask("ok, go ahead").title.startswith("Which session?")
+    assert mod.prompts == []
+
+
+def test_stop_under_a_card_that_is_not_known_asks_first(box, app):
+    mod = Mod(box)
+    mod.begin_turn()
+    assert app.ask("/stop", ChatMessage({"msg_type": "text"}, None)).title.startswith("Which session?")
+    assert mod.turn
+
+
+def test_plain_words_under_a_permission_card_go_to_no_other_session(box, app):
+    mod = Mod(box)
+    mod.end_turn("Shall I push?")
+    app.wait()
+    box.ask(box.request(command="make") | {"session_id": "another"})
+    app.wait(2)
+    assert app.ask("yes").title.startswith("Which session?")
+    assert mod.prompts == []
+
+
+def test_stop_says_so_when_only_a_panel_is_open(box, app):
+    Mod(box).status("waiting", sessionId=SESSION)
+    assert "only its terminal can close" in app.ask("/stop").text
+
+
+def test_a_changed_language_applies_to_the_next_command(box, app):
+    box.fire(box.turn())
+    box.configure(NOTIFY_LANG="zh")
+    assert app.ask("/help").text.startswith("命令")

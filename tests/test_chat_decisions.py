@@ -381,3 +381,31 @@ def test_a_phone_number_that_the_tenant_refuses_is_masked_and_so_has_to_be_shown
     assert "rm 138[ ]0013[ ]8000.csv" in card.text
     app.click(card, "Approve")
     assert decision(hook) == {"behavior": "allow"}
+
+
+def test_a_card_names_a_folder_other_than_the_project(box, app):
+    box.ask(box.request(command="rm -rf *") | {"cwd": "/srv/production"}, {"CLAUDE_PROJECT_DIR": str(box.project)})
+    assert "Working folder: /srv/production" in app.wait().text
+    box.ask(box.request(command="make"))
+    assert "Working folder" not in app.wait(2).text
+
+
+def test_a_subagents_card_does_not_stand_for_another_dialog(box, app):
+    desk = Desk(box)
+    desk.last_key(999)
+    box.ask(box.request(command="make") | {"agent_id": "a1"}, desk.env)
+    app.wait()
+    desk.status("waiting")
+    box.fire(box.event("Notification", notification_type="permission_prompt", message="Allow the network?"), desk.env)
+    assert "Allow the network?" in app.wait(2).text
+
+
+def test_words_that_answer_a_question_get_the_turns_answer_even_during_a_mute(box, app):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which DB?"}]))
+    card = app.wait()
+    box.cli("mute")
+    app.ask("Postgres", card)
+    assert decision(hook)["behavior"] == "allow"
+    box.fire(box.turn("Postgres is set up."))
+    box.fire(box.turn("Done at the desk."))
+    assert [card.title.split(" · ")[0] for card in app.cards[1:]] == ["Claude has finished"]

@@ -363,3 +363,32 @@ def test_claude_command(box, app, command, first):
     app.say("go", stop_card(box, app))
     app.wait(2)
     assert box.runs[0]["arguments"][0] == first
+
+
+def test_a_reply_to_a_fork_leaves_the_terminals_new_question_held(box, app):
+    box.configure(NOTIFY_DELAY=60)
+    desk = Desk(box)
+    desk.last_key(999)
+    desk.status("idle", sessionId=SESSION)
+    box.reply_to(app, stop_card(box, app, desk.env), "go")
+    fork = app.card_with("Did: go")
+    desk.last_key(0)
+    box.fire(box.turn("Shall I drop the table?", 0), desk.env)
+    box.reply_to(app, fork, "more")
+    app.card_with("Did: more")
+    desk.last_key(999)
+    assert app.card_with("drop the table").title.startswith("Claude needs your reply")
+
+
+def test_a_subagents_event_hides_no_narrower_mode(box, app):
+    desk = Desk(box)
+    desk.last_key(999)
+    desk.status("idle", sessionId=SESSION)
+    card = stop_card(box, app, desk.env)
+    append(box.transcript, user("plan only", permissionMode="plan"))
+    hook = box.ask(box.request(command="make") | {"agent_id": "a1"}, desk.env)
+    app.card_with("make")
+    desk.process.kill()
+    desk.process.wait()
+    hook.wait(30)
+    assert box.reply_to(app, card)["arguments"][-1] == "plan"

@@ -53,12 +53,12 @@ def test_after_an_outage_all_that_is_still_wanted_arrives_in_order_with_no_furth
     box.tune(ALERT_AFTER_SECONDS=0.3, LATE_SECONDS=0.3)  # as if it lasted for long
     feishu.down, feishu.limits_rate = True, False
     hook = box.ask(box.request(command="make"))
-    for number in range(10):
-        box.fire(question(box, number))
+    told = [box.fire(question(box, number)) for number in range(10)]
     box.transcript = box.transcript.with_name("desk.jsonl")
-    box.fire(box.turn("Answered at the desk?") | {"session_id": "desk"})
+    told.append(box.fire(box.turn("Answered at the desk?") | {"session_id": "desk"}))
     append(box.transcript, user("yes"))
-    until((box.folder / "state/alert").exists)
+    until(lambda: any(told) or (box.folder / "state/alert").exists())  # the next Stop hook tells of the outage
+    time.sleep(0.3)  # so that even the last card is late
     feishu.down = False
     feishu.wait(11)
     answer(feishu, feishu.wait())

@@ -187,6 +187,13 @@ def test_a_mute_drops_reports_and_holds_what_still_waits(any_box, feishu):
     assert len(feishu.messages) == 1
 
 
+def test_a_question_outlasts_a_mute_of_more_than_a_day(box, feishu):
+    box.tune(DAY=1, MUTE_CHECK_SECONDS=0.1)
+    box.cli("mute", "3s")
+    box.fire(box.turn("Still open?"))
+    assert "Still open?" in feishu.wait().text
+
+
 # --- Delivery
 
 

@@ -297,3 +297,29 @@ def test_settings_that_name_another_gateway_would_win_so_nothing_runs(client, ap
         client.headless().wait(60)
         app.say("go on", app.wait(2))
         assert "Went on." in app.wait(3).text
+
+
+def test_a_run_keeps_its_request_through_an_upgrade_and_a_terminal_its_replies_through_a_kill(app, bare_box):
+    box = bare_box
+    with chat_client(box, app) as client:
+        terminal = client.interactive("Shall I push?", "Pushed.", bash("touch new"), "Made it.", bash("touch never"))
+        leave_at(terminal, "Shall I push?")
+        asking = app.wait(1)
+        box.settle()
+        app.write("push it", asking)
+        box.kill_server()
+        app.card_with("Pushed.")
+
+        app.say("/new shop make a file")
+        request, old = app.card_with("touch new"), box.status()["pid"]
+        box.tune(TICK_SECONDS=0.5)  # as an upgrade changes the files
+        box.fire(box.event("Notification", session_id="other"))
+        app.click(request, "批准运行")
+        app.card_with("Made it.")
+        assert (box.project / "new").exists()
+        until(lambda: box.status().get("pid", old) != old and not app.links[-2].open)
+
+        app.say("go on", asking)
+        request = app.card_with("touch never")
+        assert app.ask("/stop", request).text.startswith("已停止")
+        assert "这一轮已被停止" in until(lambda: request.patches and request.text)

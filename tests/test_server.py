@@ -15,7 +15,7 @@ import pytest
 import isolation
 from browser import press
 from fake_app import APP_ID, OWNER, ChatMessage
-from sandbox import HEADLESS, MODULES, REPOSITORY, Desk, decision, set_constants
+from sandbox import HEADLESS, INTERACTIVE, MODULES, REPOSITORY, Desk, decision, set_constants
 from stand_in import until
 
 
@@ -106,6 +106,17 @@ def test_a_newer_version_takes_over_and_nothing_is_lost(chat_box, app, where):
         until(lambda: box.status()["waiting"] and app.click(card, "Approve")["type"] == "success")
         assert decision(hook) == {"behavior": "allow"}
     assert box.reply_to(app, app.wait())["env"]["ANTHROPIC_BASE_URL"] == "http://gateway.invalid"
+
+
+def test_a_session_that_was_left_stays_closed_after_an_upgrade(chat_box, app):
+    box = chat_box
+    box.configure(NOTIFY_DELAY=0)
+    box.fire(box.turn(), INTERACTIVE)
+    box.fire(box.event("SessionEnd", reason="prompt_input_exit"), INTERACTIVE)
+    link = app.link()
+    box.tune(__version__="0.10.0")
+    until(lambda: not link.open)
+    assert "No session is open" in app.ask("/status").text
 
 
 # --- From 0.2.0

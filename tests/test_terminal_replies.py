@@ -1,9 +1,12 @@
 """Replies into an open terminal, with a stand-in for the mod's JavaScript."""
 
+import os
+import signal
+
 import pytest
 
 from fake_mod import Mod
-from sandbox import SESSION, Desk, decision
+from sandbox import SESSION, Desk, decision, keeps_waiting
 from stand_in import until
 from transcripts import append, assistant, result, tool, user
 
@@ -146,3 +149,44 @@ def test_doctor_says_for_each_session_whether_replies_reach_it(box, mod):
     said = box.cli("doctor").stdout
     assert f"{SESSION[:8]}: replies reach its terminal" in said
     assert "other · no-mod-1: replies run in a fork" in said
+
+
+def test_of_two_terminals_with_one_session_the_one_that_had_the_last_turn_gets_replies(box, app):
+    first, second = Mod(box), Mod(box, mode="bypassPermissions")
+    until(lambda: len(box.status()["bridges"]) == 2 and all(box.status()["bridges"]))
+    for count, mod in enumerate([first, second, first]):
+        mod.begin_turn()
+        mod.end_turn(f"Shall I tag {count}?")
+        app.ask(f"yes {count}", app.card_with(f"tag {count}"))
+        mod.end_turn()
+    assert (first.prompts, second.prompts) == (["yes 0", "yes 2"], ["yes 1"])
+    first.close()
+    until(lambda: len(box.status()["bridges"]) == 1)
+    second.report()
+    assert app.ask("go on", app.wait()).text.startswith("It has entered")
+    assert second.prompts[-1] == "go on"
+
+
+def test_a_reply_that_waits_inside_claude_code_at_a_stop_is_stopped_once_it_enters(box, app):
+    mod = Mod(box)
+    mod.end_turn("Shall I push?")
+    mod.takes_prompts.clear()
+    reply = app.say("delete it", app.wait())
+    assert app.answers_to(reply)[0].startswith("Queued")
+    app.ask("/stop")
+    mod.takes_prompts.set()
+    assert app.answers_to(reply, 2)[1].startswith("Stopped")
+    assert mod.orders[-1]["do"] == "abort"
+
+
+def test_a_reply_that_is_queued_when_its_terminal_closes_resumes_the_same_session(box, app):
+    mod = Mod(box)
+    mod.end_turn("Shall I push?")
+    mod.begin_turn()
+    assert app.ask("go", app.wait()).text.startswith("Queued")
+    mod.status("idle", sessionId=SESSION)
+    os.killpg(mod.bridge.pid, signal.SIGKILL)
+    assert keeps_waiting(mod.process)
+    mod.process.kill()
+    mod.process.wait()
+    assert until(lambda: box.runs)[0]["arguments"][:4] == ["-p", "--resume", SESSION, "--permission-mode"]
