@@ -172,7 +172,9 @@ def spawn_server(script: str, pipes: dict[int, int]) -> None:
     command = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *python_command(script), "--on-demand"]
     # It outlives the session, and must have none of its keys or proxies.
     environment = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", "TZ") if name in os.environ}
-    os.waitpid(spawn_detached(command, {**environment, "CLAUDE_CONFIG_DIR": CLAUDE_DIR}, pipes), 0)
+    environment["CLAUDE_CONFIG_DIR"] = CLAUDE_DIR
+    environment["MALLOC_ARENA_MAX"] = "1"  # with glibc's heap for each thread, its memory creeps up for days
+    os.waitpid(spawn_detached(command, environment, pipes), 0)
 
 
 def start_server(*, replace: bool = False) -> _socket.socket | None:
