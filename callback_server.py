@@ -1454,7 +1454,7 @@ class Requests:
 
     def poll_seconds(self) -> float:
         """A crowd of requests looks at its terminals less often. A decision always looks first."""
-        return max(core.POLL_SECONDS, len(self._by_token) / 80)
+        return max(core.POLL_SECONDS, len(self._by_token) / 40)
 
     def register(self, event: HookEvent, hook: Peer, token: str, seconds: float) -> tuple[Request, bool]:
         """The hook's request, and whether it is new. An event that is fired twice makes one."""

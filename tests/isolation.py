@@ -1,6 +1,7 @@
 """Runs a test again inside a network namespace that has only loopback, and with mounts of its own."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -26,5 +27,7 @@ def rerun_isolated(item):
         missing("needs Linux with unshare and ip, to make a loopback-only network namespace")
     command = [*UNSHARE, sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", item.nodeid]
     done = subprocess.run(command, env=env, cwd=item.config.rootpath, capture_output=True, text=True, timeout=300)
+    if reason := re.search(r"(?m)^SKIPPED \[1\] \S+ (.*)", done.stdout):
+        missing(reason[1])
     if done.returncode or "1 passed" not in done.stdout:
         pytest.fail(done.stdout + done.stderr, pytrace=False)

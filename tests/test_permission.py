@@ -265,7 +265,8 @@ def test_failure_never_approves(box, feishu, desk, end):
             "server stopped": lambda: box.server("stop"),
         }[end]()
         assert hook.stdout.read() == b""
-    assert "server" in end or Browser().open(link).status == 410
+    if end != "server stopped":
+        until(lambda: Browser().open(link).status == 410)
     box.settle()
     assert len(feishu.messages) == 1
 
