@@ -998,7 +998,7 @@ class Ending(Enum):
     ANSWERED = auto()
     UNSURE = auto()  # a refusal went out while a Yes in the terminal may have gone unseen
     TERMINAL = auto()
-    CANCELLED = auto()  # by /stop, or by a Claude Code that has no terminal
+    CANCELLED = auto()  # by /stop, or by a Claude Code that has no terminal, or has lost it
     KEYBOARD = auto()  # the user is back, and a subagent's dialog must appear
     EXPIRED = auto()
     GONE = auto()  # the hook or Claude Code
@@ -1151,7 +1151,7 @@ class Request:
         return ("waiting" in self._statuses and self._statuses[-1] != "waiting") or self._watch.answered()
 
     def _ending_by_claude(self) -> Ending:
-        if self.is_being_stopped or self.event.session_kind is SessionKind.HEADLESS:
+        if self.is_being_stopped or self._desk.has_hung_up() or self.event.session_kind is SessionKind.HEADLESS:
             return Ending.CANCELLED
         return Ending.TERMINAL
 
@@ -1382,7 +1382,7 @@ class Request:
         if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL, Ending.CANCELLED):
             return False
         if ending is Ending.GONE and self.event.client.has_died():  # a dropped SSH connection is no answer
-            return not self._was_told and bool(self._desk.terminal) and self._desk.last_keystroke() is None
+            return not self._was_told and self._desk.has_hung_up()
         return not self._was_told or (self._hides_dialog and ending is not Ending.STOPPED)
 
     def _close_card(self, ending: Ending) -> None:

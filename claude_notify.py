@@ -1697,6 +1697,9 @@ class Desk:
         except OSError:
             return None
 
+    def has_hung_up(self) -> bool:
+        return bool(self.terminal) and self.last_keystroke() is None
+
     def notice_next_keystroke(self) -> None:
         """Make the access time old enough to move."""
         with contextlib.suppress(OSError):

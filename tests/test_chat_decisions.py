@@ -409,3 +409,14 @@ def test_words_that_answer_a_question_get_the_turns_answer_even_during_a_mute(bo
     box.fire(box.turn("Postgres is set up."))
     box.fire(box.turn("Done at the desk."))
     assert [card.title.split(" · ")[0] for card in app.cards[1:]] == ["Claude has finished"]
+
+
+def test_a_dialog_that_closes_with_its_terminal_was_not_answered_there(box, app):
+    desk = Desk(box)
+    desk.last_key(999)
+    desk.status("waiting")
+    box.ask(box.request(command="make"), desk.env)
+    card = app.wait()
+    desk.hang_up()
+    desk.status("idle")
+    assert closed(card) == "No longer waiting"
