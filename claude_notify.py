@@ -2260,9 +2260,9 @@ SECRET_RULES = [
     SecretRule(
         "sshpass -p Xk9mQ2vL7pRw ssh host",
         "sshpass login mongo",
-        option_of(r"(?:sshpass|docker login|podman login|az login|registry login|mongosh|mongodump) ", "-p {0,9}"),
+        option_of(r"(?:sshpass|(?:docker|podman|az|registry) login|mongo(?:sh|dump|restore| -))", "-p {0,9}"),
     ),
-    SecretRule("redis-cli -a Xk9mQ2vL7pRw", "redis-cli", option_of("redis-cli ", "-a {1,9}")),
+    SecretRule("redis-cli -a Xk9mQ2vL7pRw", "redis-cli", option_of("redis-cli", "-a {1,9}")),
     SecretRule(
         "aws configure set aws_secret_access_key Xk9mQ2vL7pRw",
         "config",

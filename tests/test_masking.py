@@ -129,6 +129,8 @@ def test_each_rule_masks_its_own_example(rule, monkeypatch):
         "mysql -h db \\\n  -pPW shop",
         "/usr/bin/mysqldump -uroot -p'PW' shop",
         "docker login -u me -p PW",
+        *(f"{program} -u me -p PW" for program in ("mongo", "mongosh", "mongodump", "mongorestore")),
+        "redis-cli\\\n  -a PW",
         "smtps://me@example.com:PW@host",
         "root:PW@tcp(db:3306)/shop",
         "-eyJhbGciOiJI.eyJzdWIiOiIx.PW\n+x",
