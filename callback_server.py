@@ -2450,9 +2450,12 @@ class Owner(NamedTuple):
     def has(self, app: Destination | None) -> bool:
         return app is not None and core.fingerprint(app) == core.fingerprint(self.app)
 
-    def is_still_named(self) -> bool:
-        """False once the user has taken the app or its owner out of their .env, whatever a session remembers."""
-        return any(map(self.has, self.settings.reread().destinations))
+    def current(self) -> Owner | None:
+        """With today's settings. None once the app or its owner is out of .env, whatever a session remembers."""
+        settings = self.settings.reread()
+        if any(map(self.has, settings.destinations)):
+            return self._replace(settings=settings)
+        return None
 
 
 class Reply:
@@ -2955,8 +2958,7 @@ class Session:
         self.is_attended = self.has_ended = False
         self.is_new = False  # it has no transcript yet: a run of ours is to make it
         self.is_chat_turn = False
-        self.turn_ends = 0  # that its hooks have told us of
-        self.last_turn_end = 0.0
+        self.last_turn_end = 0.0  # that its hooks have told us of
         self.bridge: Bridge | None = None
         self.run: Run | None = None
         self.parent: Session | None = None  # that it is a fork of
@@ -3021,14 +3023,14 @@ class Session:
         """Background work alone does not count."""
         if self.channel and (self.channel.is_in_turn or self.bridge):
             return self.channel.is_in_turn
-        is_busy = any(client.get("status") == "busy" for client in self.clients(records))
-        return is_busy and not turn_is_over(self.transcript)
+        return self.has_status(records, "busy") and not turn_is_over(self.transcript)
 
-    def has_status(self, *statuses: str) -> bool:
-        return any(client.get("status") in statuses for client in self.clients(open_clients()))
+    def has_status(self, records: list[Json], *statuses: str) -> bool:
+        return any(client.get("status") in statuses for client in self.clients(records))
 
     def is_busy(self) -> bool:
-        return self.is_in_turn(open_clients()) or self.has_status("waiting")
+        records = open_clients()
+        return self.is_in_turn(records) or self.has_status(records, "waiting")
 
     def current_fork(self) -> Session | None:
         """Its fork, unless the conversation has gone on without it."""
@@ -3117,7 +3119,7 @@ class Sessions:
         self._by_id: dict[str, Session] = {}
         self._bridges: dict[int, Bridge] = {}  # by the process id of their Claude Code
         self._lock = threading.RLock()
-        self._is_young = Deadline(time.time() + core.RECONNECT_SECONDS + 1)
+        self._patience = Deadline(time.time() + core.RECONNECT_SECONDS + 1)
 
     def await_bridges(self) -> None:
         """A server that has only just started has not been found by the open terminals yet."""
@@ -3126,7 +3128,7 @@ class Sessions:
             known = [bridge.event.client.pid for bridge in self.bridges() if self.find(bridge.session)]
             return all(record["pid"] in known for record in open_clients() if record.get("entrypoint") == "cli")
 
-        if seconds := self._is_young.left():
+        if seconds := self._patience.left():
             wait_until(all_are_known, seconds)
 
     def all(self) -> list[Session]:
@@ -3165,7 +3167,6 @@ class Sessions:
                 session.is_attended = event.is_attended
             return session
         if event.name in ("Stop", "StopFailure"):
-            session.turn_ends += 1
             session.last_turn_end = time.time()
             session.title = ""
         if is_late:
@@ -3374,7 +3375,7 @@ class Courier:
             wait_until(lambda: session.bridge or not session.is_open(open_clients()), seconds)
         if reply.is_withdrawn:
             reply.conclude_quietly()
-        elif not reply.owner.is_still_named():
+        elif not reply.owner.current():
             raise Problem(say(reply.lang, "revoked"))
         elif bridge := session.bridge:
             self._through_bridge(session, bridge, reply, prompt)
@@ -3487,12 +3488,12 @@ class Courier:
             session.close_answered_questions(reply.received)
             if session.parent and session.is_new:  # what its terminal asks after this is not the fork's to answer
                 session.parent.close_answered_questions(reply.received)
-        turn_ends = session.turn_ends
+        previous_end = session.last_turn_end
         result = run.submit(prompt if name else as_plain_prompt(prompt)).get()
-        session.is_new = session.is_new and session.turn_ends == turn_ends and not session.transcript.exists()
+        session.is_new = session.is_new and session.last_turn_end == previous_end and not session.transcript.exists()
         if run.has_compacted and name == "compact":
             reply.conclude(say(lang, "command_done", session.name, name))
-        elif wait_until(lambda: reply.is_withdrawn or session.turn_ends > turn_ends, REPORT_SECONDS):
+        elif wait_until(lambda: reply.is_withdrawn or session.last_turn_end != previous_end, REPORT_SECONDS):
             reply.conclude_quietly()
         else:
             self._report_run(session, reply, result)
@@ -3531,7 +3532,7 @@ class Courier:
 
     def _end_turn(self, session: Session, lang: str, *, had_replies: bool) -> str:
         channel = session.channel
-        is_working = session.has_status("busy", "waiting")
+        is_working = session.has_status(open_clients(), "busy", "waiting")
         if not (is_working or (channel and channel.is_in_turn)):
             return say(lang, "has_stopped" if had_replies else "not_working", session.name)
         if not channel:
@@ -3545,7 +3546,7 @@ class Courier:
         for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
             if (error := channel.stop_task(task_id).get("error")) and was_cut_off:  # others may have ended long ago
                 return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
-        if not wait_until(lambda: not session.has_status("waiting"), STOP_SECONDS / 2):
+        if not wait_until(lambda: not session.has_status(open_clients(), "waiting"), STOP_SECONDS / 2):
             return say(lang, "not_stopped", session.name, say(lang, "panel_is_open"))
         return say(lang, "has_stopped", session.name)
 
@@ -4128,12 +4129,12 @@ class Chat:
 
     def is_retired(self) -> bool:
         """An app that is no longer ours must be let go: another computer may be waiting for its events."""
-        return not self.trial and not any(owner.is_still_named() for owner in self._owners.values())
+        return not self.trial and not any(owner.current() for owner in self._owners.values())
 
     def _owner(self, open_id: object) -> Owner | None:
         for owner in self._owners.values():
-            if owner.app.owner == open_id and owner.is_still_named():
-                return owner._replace(settings=owner.settings.reread())
+            if owner.app.owner == open_id and (current := owner.current()):
+                return current
         return None
 
     def _work_through_inbox(self) -> None:
@@ -4217,8 +4218,10 @@ class Chat:
 
     def _obey(self, reply: Reply) -> None:
         self._state.sessions.await_bridges()
-        quotes = [(core.MESSAGES / core.digest(quoted)).exists() for quoted in reply.message.quoted]
-        if not all(quotes) or not (quotes or reply.text.startswith("/")):
+        quoted = reply.message.quoted
+        quotes_unknown_card = any(not (core.MESSAGES / core.digest(each)).exists() for each in quoted)
+        is_plain_answer = not quoted and not reply.text.startswith("/")
+        if quotes_unknown_card or is_plain_answer:
             # A quick reply can overtake Feishu's answer to the send, which is what names the card.
             for sender in self._state.outbox.senders(reply.owner.app.app_id):
                 if sender.sending.acquire(timeout=core.REQUEST_SECONDS):

@@ -2577,7 +2577,9 @@ def find_secrets_in_diff(diff: str) -> list[Secret]:
         return position + shifts[bisect.bisect_right(starts, position) - 1]
 
     found = find_secrets(diff)
-    for secret in find_secrets("".join(new_side)) if len(new_side) > 1 else ():
+    if len(new_side) < 2:  # no removed line stands between its lines
+        return found
+    for secret in find_secrets("".join(new_side)):
         found.append(secret._replace(start=in_diff(secret.start), end=in_diff(secret.end - 1) + 1))
     return join_secrets(diff, found)
 
