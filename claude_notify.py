@@ -345,7 +345,7 @@ import io
 import json
 import re
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from pathlib import Path
@@ -2154,9 +2154,7 @@ MAX_CANDIDATES = 10_000  # of one rule in one text; past that, all that might ho
 class Secret(NamedTuple):
     start: int
     end: int
-    is_inert: bool = False  # whether hiding it cannot change what a request appears to do
-    name: str = ""  # it is inert only while the request does not use this again
-    stands_apart: bool = False  # from its name, so that a shell would take it for an operand
+    is_inert: bool = False  # whether it can only be a credential, so that hiding it hides nothing that a request does
 
 
 class SecretRule(NamedTuple):
@@ -2214,9 +2212,12 @@ SECRET_RULES = [
     SecretRule(
         "https://open.feishu.cn/open-apis/bot/v2/hook/Xk9mQ2vL7pRw",
         "hook/ hooks",
-        r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|/(?:webhooks|hooks/catch)/[0-9]+/"
+        r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|discord\.com/api/webhooks/[0-9]+/"
         r"|/webhook/send\?key=|/IncomingWebhook/)(?P<secret>[\w-]{6,})",
         is_inert=True,
+    ),
+    SecretRule(
+        "https://host/webhooks/1/Xk9mQ2vL7pRw", "hooks/", r"/(?:webhooks|hooks/catch)/[0-9]+/(?P<secret>[\w-]{6,})"
     ),
     # Addresses and headers.
     SecretRule(
@@ -2337,9 +2338,6 @@ NOT_A_SECRET = r"""(?x)
   | (?:process|os|self|this|settings|config|env)\.[A-Za-z_]                             # os.environ
   | [A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\]]*$)                                     # get_key()
 """
-PLAIN_WORD = r"(?!.*\.\.)[\w+][\w+/=.%!-]*"  # `..` or `@` could lead to another folder or host
-STARTS_ITS_WORD = r"""(?:[\s"'`;&|(?]|(?:\A|\n)[-+]?[\w.-]*)\Z"""  # or its line, as in spring.datasource.password
-STARTS_ITS_LINE = r"""(?:\A|(?<!\\)\n)[-+ \t]*(?:(?:export|const|let|var) )?["']?\Z"""
 
 
 class Credential(Enum):
@@ -2351,23 +2349,21 @@ class Credential(Enum):
 
 
 @functools.lru_cache(maxsize=1024)
-def credential_kind(name: str) -> tuple[Credential | None, bool]:
-    """The kind, and whether the word that tells it ends the name."""
+def credential_kind(name: str) -> Credential | None:
     words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
     if not words or words[-1] in ABOUT_A_CREDENTIAL.split() or name == "OLDPWD":
-        return None, False
+        return None
     if words[-1] != "sk" or name.isupper():
         words[-1] = LAST_WORDS.get(words[-1], words[-1])
     kinds = [(Credential.PASSWORD, PASSWORD_WORD), (Credential.TOKEN, TOKEN_WORD)]
     is_keystroke = words[0] == "key" and len(words) > 1  # KEY_UP
     if not (is_keystroke or {"cache", "primary", "foreign", "sort", "partition", "public"} & set(words)):
         kinds.append((Credential.KEY, "key"))
+    words += [previous + word for previous, word in zip(words, words[1:]) if word == "key"]  # api_key as apikey
     for kind, pattern in kinds:
-        for index in reversed(range(len(words))):
-            with_previous = "".join(words[max(0, index - 1) : index + 1])
-            if re.fullmatch(pattern, words[index]) or (words[index] == "key" and re.fullmatch(pattern, with_previous)):
-                return kind, index == len(words) - 1
-    return None, False
+        if any(re.fullmatch(pattern, word) for word in words):
+            return kind
+    return None
 
 
 def is_secret_word(label: re.Match[str], kind: Credential, value: str, following: str) -> bool:
@@ -2418,29 +2414,11 @@ def reads_as_words(value: str) -> bool:
     return 2 * len("".join(words)) > len(value[:200])
 
 
-def is_inert_value(label: re.Match[str], kind: Credential, value: re.Match[str], end: int) -> bool:
-    """Whether it is one plain word, and directly the label's value however the text is read."""
-    text, word = label.string, label.string[value.start("value") : end]
-    if not re.fullmatch(PLAIN_WORD, word, re.ASCII) or value.groupdict().get("quote") == "`":
-        return False
-    may_name_an_object = kind is Credential.KEY and (re.search("[/.]", word) or reads_as_words(word))
-    if may_name_an_object or label["name"].lstrip("-").lower() in ("key", "secret"):  # as in `delete --secret=prod`
-        return False
-    before = text[max(0, label.start() - 80) : label.start()]
-    if label.start() > 80:
-        before = "…" + before  # or its start would pass for that of a line
-    if label["gap"] == "=":
-        return re.search(STARTS_ITS_WORD, before) is not None
-    starts_line = re.search(STARTS_ITS_LINE, before)
-    ends_line = re.match(r"""["']?[,;]?\r?(?:\n|\Z)""", text[end : end + 5])
-    return bool(starts_line and ends_line) and label["gap"] not in ("= ", " ")
-
-
 def labelled_secret(label: re.Match[str]) -> Secret | None:
     text = label.string
     if label["gap"] == " " and not label["name"].startswith("--"):
         return None
-    kind, ends_name = credential_kind(label["name"])
+    kind = credential_kind(label["name"])
     is_empty = label["gap"].rstrip(" \t") == "=" and label["gap"] != "="  # `API_KEY= make` sets it to nothing
     if not kind or (is_empty and label["name"].isupper()):
         return None
@@ -2455,8 +2433,7 @@ def labelled_secret(label: re.Match[str]) -> Secret | None:
         return None
     if not is_secret_value(label, kind, value, end):
         return None
-    is_inert = ends_name and is_inert_value(label, kind, value, end)
-    return Secret(value.start("value"), end, is_inert, label["name"], stands_apart=label["gap"] != "=")
+    return Secret(value.start("value"), end)
 
 
 KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
@@ -2502,15 +2479,23 @@ def private_key(header: re.Match[str]) -> Secret | None:
     return Secret(start, body.end(), bool(has_footer) and is_real_key(body[0]))
 
 
+def is_whole_header(found: re.Match[str]) -> bool:
+    """Whether it is an Authorization header that fills its quotes or its line, as a command's operands do not."""
+    before = ("\n" + found.string[max(0, found.start() - 2) : found.start()])[-2:]
+    after = found.string[found.end() : found.end() + 1]
+    if not found[0].lower().startswith("authorization") or after not in ("", "\r", "\n", '"', "'"):
+        return False
+    return before != "\\\n" and re.search(r"""(?:\n|[\s{(\[,H]["'])\Z""", before) is not None
+
+
 def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
-    if not found["secret"]:
+    if not (secret := found["secret"]):
         return None
-    is_plain = re.fullmatch(r"\w[\w+=%-]*", found["secret"], re.ASCII)
-    # In an address or a quoted header, a plain word can be nothing but the credential.
-    header = found.string[max(0, found.start() - 2) : found.end() + 1]
-    is_direct = found[0].startswith("://") or re.fullmatch(r"(?i) (['\"])authorization: \w+ \S+\1", header)
-    is_token = rule.is_inert and not reads_as_words(found["secret"])  # not the branch sk-1234-Fix-login-redirect
-    return Secret(*found.span("secret"), is_token or bool(is_plain and is_direct))
+    if rule.is_inert:
+        return Secret(*found.span("secret"), not reads_as_words(secret))  # not the branch sk-1234-Fix-login-redirect
+    # In an address or a header, one plain word can be nothing but the credential.
+    is_plain = re.fullmatch(r"(?!.*\.\.)\w[\w+=%.!~-]*", secret, re.ASCII) is not None
+    return Secret(*found.span("secret"), is_plain and (found[0].startswith("://") or is_whole_header(found)))
 
 
 def search_in_pieces(
@@ -2537,19 +2522,15 @@ def search_in_pieces(
                 yield secret
 
 
-def join_secrets(text: str, found: list[Secret]) -> list[Secret]:
-    """In order. Those that overlap become one."""
-    joined: list[Secret] = []
-    for secret in sorted(found, key=lambda secret: (secret.start, -secret.end, not secret.is_inert)):
-        if not joined or secret.start > joined[-1].end:
-            joined.append(secret)
-        elif secret.end > joined[-1].end:
-            joined[-1] = Secret(joined[-1].start, secret.end)
-        elif secret.is_inert and not secret.name and secret.end == joined[-1].end:
-            is_only_prefix = re.fullmatch(r"[\w.-]{0,12}", text[joined[-1].start : secret.start])
-            if is_only_prefix:  # the labelled value is that very token
-                joined[-1] = secret
-    return joined
+def in_order(text: str, found: list[Secret]) -> list[Secret]:
+    """Without repeats, and without a labelled value that is no more than a known token with its prefix."""
+    inert_starts = {secret.end: secret.start for secret in found if secret.is_inert}
+
+    def is_that_token(secret: Secret) -> bool:
+        start = inert_starts.get(secret.end, -1)
+        return start >= secret.start and re.fullmatch(r"[\w.-]{0,12}", text[secret.start : start]) is not None
+
+    return sorted({secret for secret in found if secret.is_inert or not is_that_token(secret)})
 
 
 def find_secrets(text: str) -> list[Secret]:
@@ -2558,7 +2539,7 @@ def find_secrets(text: str) -> list[Secret]:
     found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
     for rule in SECRET_RULES:
         found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
-    return join_secrets(text, found)
+    return in_order(text, found)
 
 
 def find_secrets_in_diff(diff: str) -> list[Secret]:
@@ -2581,25 +2562,22 @@ def find_secrets_in_diff(diff: str) -> list[Secret]:
         return found
     for secret in find_secrets("".join(new_side)):
         found.append(secret._replace(start=in_diff(secret.start), end=in_diff(secret.end - 1) + 1))
-    return join_secrets(diff, found)
+    return in_order(diff, found)
 
 
 def hide(text: str, secrets: Iterable[Secret]) -> str:
-    pieces, position = [], 0
+    """The secrets come in order. Those that overlap share one mask."""
+    pieces: list[str] = []
+    position = 0
     for secret in secrets:
-        pieces += [text[position : secret.start], MASK]
-        position = secret.end
+        if secret.start > position or not pieces:
+            pieces += [text[position : secret.start], MASK]
+        position = max(position, secret.end)
     return "".join(pieces) + text[position:]
 
 
 def mask(text: str) -> str:
     return hide(text, find_secrets(text))
-
-
-def names_in_use(text: str, secrets: list[Secret]) -> set[str]:
-    """Each word that stands in a text more often than as the label of one of its secrets."""
-    words = Counter(re.findall(r"\w+", text.lower(), re.ASCII))
-    return set(words - Counter(secret.name.lstrip("-").lower() for secret in secrets))
 
 
 # --- 11. Safe text ----------------------------------------------------------------------------------------------------
@@ -3786,7 +3764,7 @@ def content_blocks_of(versions: list[str], lang: str) -> list[Block]:
 
 def as_argument(name: str, value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
-    if isinstance(value, str) and credential_kind(name[:100])[0]:
+    if isinstance(value, str) and credential_kind(name[:100]):
         text = json.dumps(value, ensure_ascii=False)  # so that masking knows where it ends
     return f"{name}: " + text.replace("\n", "\n  ")
 
@@ -3852,27 +3830,15 @@ class MaskedRequest:
     def __init__(self, fields: Json, blocks: list[Block]) -> None:
         self._blocks = blocks
         self._is_prose = request_headline(fields) != "permission"
-        self._is_command = "command" in mapping(fields.get("tool_input"))
         self._secrets = [secrets_of(block) for block in blocks]
-        self._names_in_use: set[str] = set()
-        every_secret = [secret for secrets in self._secrets for secret in secrets]
-        if any(secret.is_inert and secret.name for secret in every_secret):
-            unchanged_too = string(mapping(fields.get("tool_input")).get("new_string"))
-            self._names_in_use = names_in_use(unchanged_too, find_secrets(unchanged_too))
-            self._names_in_use |= names_in_use("\n".join(block.text for block in blocks), every_secret)
-        self.has_secrets = bool(every_secret)
-        self.is_doubtful = not all(map(self._is_inert, every_secret))
-
-    def _is_inert(self, secret: Secret) -> bool:
-        if secret.stands_apart and self._is_command:
-            return False
-        return secret.is_inert and secret.name.lstrip("-").lower() not in self._names_in_use
+        self.has_secrets = any(self._secrets)
+        self.is_doubtful = any(not secret.is_inert for secrets in self._secrets for secret in secrets)
 
     def blocks(self, *, reveal: bool = False) -> list[Block]:
         """`reveal` leaves the doubtful secrets in sight."""
         shown = []
         for block, secrets in zip(self._blocks, self._secrets):
-            text = hide(block.text, [secret for secret in secrets if not reveal or self._is_inert(secret)])
+            text = hide(block.text, [secret for secret in secrets if not reveal or secret.is_inert])
             if self._is_prose:
                 text = text.replace("\r\n", "\n")
             shown.append(block._replace(text=visible(text, prose=self._is_prose)))

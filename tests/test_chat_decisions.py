@@ -229,8 +229,8 @@ def test_a_long_answer_opens_at_its_ending_and_can_be_read_whole(box, app):
     assert "no longer has this card's text" in app.click(card, "Next page")["content"]
 
 
-def test_a_plain_secret_is_masked_and_can_be_approved(box, app):
-    hook = box.ask(box.request("Write", file_path="/.env", content="API_KEY=abcd1234efgh5678\n"))
+def test_a_known_token_is_masked_and_can_be_approved(box, app):
+    hook = box.ask(box.request("Write", file_path="/.env", content="API_KEY=sk-X7abcd1234Kq9zR2mT5\n"))
     assert "abcd1234" not in str(app.wait())
     app.click(app.wait(), "Approve")
     assert decision(hook) == {"behavior": "allow"}

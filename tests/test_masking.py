@@ -240,15 +240,13 @@ def shown(card):
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("Bash", {"command": f"API_KEY={PW} make deploy"}),
         ("Bash", {"command": f'export GH_TOKEN=ghp_{PW * 3}; gh api -H "x: $GH_TOKEN" user'}),
         ("Bash", {"command": f"psql postgres://app:{PW}@db/shop"}),
         ("Bash", {"command": f"curl -H 'Authorization: Bearer {PW}' https://a.example"}),
-        ("Write", {"file_path": "/.env", "content": f'DB_PASSWORD="{PW}"\nSTRIPE_KEY={PW}\n'}),
-        ("Write", {"file_path": "/a.yml", "content": f"db:\n  password: {PW}\n"}),
+        ("Write", {"file_path": "/a.http", "content": f"GET /\nAuthorization: Basic {PW}\n"}),
         ("Write", {"file_path": "/key.pem", "content": made_up_key()}),
-        ("Edit", {"file_path": "/.env", "old_string": f"API_KEY={PW}", "new_string": f"API_KEY={PW}2"}),
-        ("mcp__db__login", {"password": PW}),
+        ("Edit", {"file_path": "/.env", "old_string": f"A=ghp_{PW * 3}", "new_string": f"A=ghp_{PW * 4}"}),
+        ("mcp__db__login", {"token": f"ghp_{PW * 3}"}),
     ],
 )
 def test_what_is_plainly_a_secret_stays_masked_and_takes_one_press(home, name, arguments):
@@ -261,6 +259,13 @@ def test_what_is_plainly_a_secret_stays_masked_and_takes_one_press(home, name, a
 @pytest.mark.parametrize(
     ("text", "hidden"),
     [
+        ("PROJECT_KEY=PROD ./delete-project.sh", "PROD"),
+        ("./rotate --target-secret=prod-db", "prod-db"),
+        (f"API_KEY={PW} make deploy", PW),
+        (": X_TOKEN=reboot; ${_#*=}", "reboot"),
+        ("rm -r Authorization: Bearer prod1", "prod1"),
+        ("rm -r \\\nAuthorization: Bearer prod1", "prod1"),
+        ("curl -X DELETE https://a.example/webhooks/12/x7Kq9z2", "x7Kq9z2"),
         ("X_KEY=reboot; nohup $X_KEY", "reboot"),
         ("S3_KEY=db-2026.tar; aws s3 rm s3://prod/$S3_KEY", "db-2026.tar"),
         ("S3_KEY=db-2026.tar ./delete.sh", "db-2026.tar"),
@@ -312,6 +317,33 @@ def test_what_could_matter_is_shown_before_anything_is_approved(home, make, text
 
 
 @pytest.mark.parametrize(
+    ("name", "arguments", "target"),
+    [
+        (
+            "Edit",
+            {"file_path": "/a", "old_string": "existingSecret: staging-db", "new_string": "existingSecret: prod-db"},
+            "prod-db",
+        ),
+        ("mcp__drive__delete_file", {"file_token": "boxcnrHpsg1QDqXAAAy"}, "boxcnrHpsg1QDqXAAAy"),
+    ],
+)
+def test_a_label_never_proves_that_a_value_is_no_target(home, name, arguments, target):
+    card = card_for(name, **arguments)
+    assert target not in str(shown(card))
+    assert not card.can_be_approved()
+    card.start_over(reveal=True)
+    assert target in shown(card).text
+    assert card.can_be_approved()
+
+
+def test_revealing_a_labelled_value_leaves_a_token_inside_it_masked(home):
+    card = card_for("Bash", command=f"X_SECRET='prod ghp_{PW * 3}' make")
+    assert "X_SECRET='***' make" in shown(card).text
+    card.start_over(reveal=True)
+    assert "X_SECRET='prod ghp_***' make" in shown(card).text
+
+
+@pytest.mark.parametrize(
     "text", ["- name: DB_PASSWORD\n  value: {}", "curl https://h \\\n" + "  -v \\\n" * 5 + "  -u admin:{}"]
 )
 def test_an_edit_of_a_secret_shows_neither_the_old_nor_the_new(home, text):
@@ -343,6 +375,7 @@ FRAGMENTS = [
     "redis-cli -a",
     "-----BEGIN PRIVATE KEY-----",
     "Bearer",
+    "Authorization: Bearer",
     "://a:",
 ]
 
@@ -351,7 +384,7 @@ def random_command(rng):
     """Each program and operand is a word of its own, such as w12x."""
     parts = []
     for number in range(rng.randint(2, 7)):
-        word = rng.choice(["w{}x", "w{}xAbCdEf0123456789abcd", "/opt/w{}x"]).format(number)
+        word = rng.choice(["w{}x", "w{}xAbCdEf0123456789abcd", "/opt/w{}x", "ghp_" + PW * 2]).format(number)
         before = rng.choice(["", rng.choice(LABELS) + rng.choice(GAPS), rng.choice(FRAGMENTS) + rng.choice(GLUE)])
         parts += [before, word, rng.choice(GLUE)]
     return "".join(parts)
@@ -360,7 +393,7 @@ def random_command(rng):
 def test_an_approvable_card_shows_every_program_and_every_operand(home):
     rng, judged = random.Random(os.environ.get("TEST_SEED", "1")), 0
     for _ in range(6000):
-        command = random_command(rng)
+        command = re.sub("(?m)^Authorization", "echo Authorization", random_command(rng))  # alone, it is no program
         lexer = shlex.shlex(command.replace("\\\n", ""), posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
         try:
@@ -373,12 +406,12 @@ def test_an_approvable_card_shows_every_program_and_every_operand(home):
             judged += 1
             text = request.blocks()[0].text
             for word in words:
-                if re.fullmatch(r"(?:/opt/)?w\w+", word):  # and not a credential's name with its value
+                if re.fullmatch(r"(?:/opt/)?w\w+", word) and "ghp_" not in word:
                     assert word in re.sub("['\"]|\\\\\n", "", text), command
     assert judged > 100
 
 
-def test_under_one_in_a_hundred_files_of_the_standard_library_takes_the_extra_press():
+def test_under_one_in_fifty_files_of_the_standard_library_takes_the_extra_press():
     library = Path(sysconfig.get_path("stdlib"))
     paths = [
         path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.relative_to(library).parts)
@@ -392,7 +425,7 @@ def test_under_one_in_a_hundred_files_of_the_standard_library_takes_the_extra_pr
         if cn.MaskedRequest(fields, cn.request_blocks(fields, "en")).is_doubtful:
             doubtful.append(path.name)
     assert len(paths) > 300
-    assert len(doubtful) < len(paths) / 100, doubtful
+    assert len(doubtful) < len(paths) / 50, doubtful
 
 
 def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(home, tmp_path):
