@@ -778,7 +778,6 @@ def with_earlier_pages(notice: Notice, menus: Menus, app: Destination) -> tuple[
 
 # --- 5. Request cards -------------------------------------------------------------------------------------------------
 
-MAX_REQUEST_BYTES = 1_100_000  # that can be read, and so approved, in the chat
 MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
 
 
@@ -837,18 +836,20 @@ class RequestCard:
         self._fields, self._token, self._lang = event.fields, token, event.settings.lang
         self._actions = offered_actions(self._fields, self._lang)
         self._grants = grant_blocks(self._fields, self._lang)
-        blocks = [*core.request_blocks(self._fields, self._lang), *self._grants]
-        self._is_too_large = sum(len(core.encode_text(block.text)) for block in blocks) > MAX_REQUEST_BYTES
-        if self._is_too_large:
-            blocks = [block._replace(text=block.text[: 3 * core.MAX_BODY_BYTES]) for block in blocks]
-        self._request = core.MaskedRequest(self._fields, blocks)
-        self._masked_blocks = self._request.blocks()
+        length = core.search_length(self._fields, core.MAX_REQUEST_LENGTH)
+        is_too_large = len(core.encode(self._fields.get("tool_input"))) > 2 * length  # then the rest is not searched
+        self._request = core.MaskedRequest(
+            self._fields, self._lang, self._grants, 3 * core.MAX_BODY_BYTES if is_too_large else length
+        )
+        self._masked_blocks = self._request.masked
+        size = sum(len(core.encode_text(block.text)) for block in self._masked_blocks)
+        self._is_too_large = self._request.is_cut or size > core.MAX_REQUEST_LENGTH
         self._heading = core.request_heading(event, self._masked_blocks[0])
         self._is_audited = False  # whether the tenant refuses addresses and phone numbers
         self.start_over(reveal=False)
 
     def start_over(self, *, reveal: bool) -> None:
-        blocks = self._request.blocks(reveal=True) if reveal else self._masked_blocks
+        blocks = self._request.revealed if reveal else self._masked_blocks
         self._hides_something = self._request.is_doubtful and not reveal
         if self._is_audited and not reveal:
             self._hides_something |= any(re.search(core.PHONE_NUMBER, block.text) for block in blocks)
@@ -3737,6 +3738,19 @@ class Repository:
             return self.text("hash-object", "-t", "tree", "--stdin").strip()
 
 
+def masked_diff(diff: str) -> str:
+    """Each side is masked as the text that it is: removed lines can stand between a label and its new value."""
+    lines = diff.split("\n")
+    masked = list(lines)
+    for other_side in "-+":
+        numbers = [number for number, line in enumerate(lines) if not line.startswith(other_side)]
+        side = "\n".join(lines[number][1:] for number in numbers)
+        for number, text in zip(numbers, core.hide(side, core.find_secrets(side), keep_lines=True).split("\n")):
+            if text != lines[number][1:]:
+                masked[number] = lines[number][:1] + text
+    return re.sub(KEY_LINE, core.MASK, "\n".join(masked))
+
+
 def new_file_lines(path: Path, limit: int) -> list[bytes]:
     """None for a link, which could lead anywhere, or for a binary file."""
     if path.is_symlink() or not path.is_file():
@@ -3773,7 +3787,7 @@ def uncommitted_changes(launch: Launch, lang: str) -> list[Block]:
     if size > MAX_DIFF_BYTES:
         return [plain("\n".join(summary)), note(say(lang, "diff_too_large"))]
     diff = b"".join(parts).decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
-    diff = visible(re.sub(KEY_LINE, core.MASK, core.hide(diff, core.find_secrets_in_diff(diff))))
+    diff = visible(masked_diff(diff))
     return [plain("\n".join(summary)), Block(BlockKind.CODE, diff, language="diff")]
 
 

@@ -346,7 +346,7 @@ import json
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -2164,13 +2164,20 @@ class SecretRule(NamedTuple):
     is_inert: bool = False
 
 
-TOKEN_START = r"(?:(?<![A-Za-z0-9])|(?<=\\n))"
+TOKEN_START = r"(?<![A-Za-z0-9])"
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
 OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]{1,200}|(?<=")[^"$\n][^"\n]{0,200}|[^\s"'`$][^\s"'`]*)"""
-QUOTED_VALUE = r"""[bruN\\]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200}?)\\?["']"""
+QUOTED_VALUE = r"""[bruN]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200})["']"""
 CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
 CREDENTIAL_NAME = rf"[\w.-]{{0,40}}(?i:{CREDENTIAL_WORD})(?:_[A-Z]{{1,12}})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
+CHINESE_WORD = "密码|密钥|秘钥|口令|令牌"
+HAS_LETTER_AND_DIGIT = r"[!-~]{0,99}?(?:[A-Za-z][!-/:-@_]*[0-9]|[0-9][!-/:-@_]*[A-Za-z])"
+# What kind of password it is, as in 密码是 bcrypt 哈希.
+ABOUT_IN_CHINESE = (
+    r"(?i:bcrypt|scrypt|argon2|pbkdf2|sha|md5|aes|rsa|base64|ed25519)[0-9-]*(?:id)?(?![!-~])"
+    r"|[A-Za-z-]{1,20}[0-9]{0,3}`? ?(?:哈希|散列|加密|编码|格式|生成|签名|算法|字段|类型)"
+)
 
 
 def option_of(program: str, option: str) -> str:
@@ -2208,6 +2215,12 @@ SECRET_RULES = [
         rf"{TOKEN_START}(?<!\w-)(?<!\w_)eyJ(?P<secret>[\w-]{{8,2000}}\.[\w-]{{8,}}\.[\w-]*)",
         is_inert=True,
     ),
+    SecretRule(
+        "SG.Xk9mQ2vL7pRwXk9mQ2vL7p.Xk9mQ2vL7pRwXk9mQ2vL7pRw",
+        "sg.",
+        rf"{TOKEN_START}SG\.(?P<secret>[\w-]{{16,99}}\.[\w-]{{16,}})",
+        is_inert=True,
+    ),
     SecretRule("12345678:AAXk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2", ":aa", r"(?<=[0-9]{8}):AA(?P<secret>[\w-]{30,})", True),
     SecretRule(
         "https://open.feishu.cn/open-apis/bot/v2/hook/Xk9mQ2vL7pRw",
@@ -2230,7 +2243,7 @@ SECRET_RULES = [
     SecretRule(
         "Authorization: Basic Xk9mQ2vL7pRw",
         "authorization",
-        r"""(?i)authorization\\?["']?\]? {0,9}(?:[:=,] {0,9}|(?<= )(?=["']))\\?["'`]?"""
+        r"""(?i)authorization["']?\]? {0,9}(?:[:=,] {0,9}|(?<= )(?=["']))["'`]?"""
         r"(?:(?:bearer|basic|token) +`?|(?:[a-z-]{3,16} +`?)?(?![a-z0-9]+\.[a-z])(?=[\w.~+/=-]{0,99}?[0-9]))"
         r"(?P<secret>[\w.~+/=-]{4,})",
     ),
@@ -2263,6 +2276,16 @@ SECRET_RULES = [
         "sshpass login mongo",
         option_of(r"(?:sshpass|(?:docker|podman|az|registry) login|mongo(?:sh|dump|restore| -))", "-p {0,9}"),
     ),
+    SecretRule("sqlcmd -U sa -P Xk9mQ2vL7pRw", "sqlcmd zip", option_of(r"\b(?:sqlcmd|zip|unzip) ", "-P {0,9}")),
+    SecretRule("ldapsearch -w Xk9mQ2vL7pRw", "ldap", option_of(r"\bldap[a-z]{3,6} ", "-w {1,9}")),
+    SecretRule(
+        "keytool -storepass Xk9mQ2vL7pRw", "pass", rf"""-(?:storepass |keypass |pass\w* pass:)["']?{OPTION_VALUE}"""
+    ),
+    SecretRule(
+        "gh secret set DEPLOY --body Xk9mQ2vL7pRw",
+        "secret",
+        option_of(r"\bsecrets? set ", "(?:--body|-b|--value)[ =]{1,9}"),
+    ),
     SecretRule("redis-cli -a Xk9mQ2vL7pRw", "redis-cli", option_of("redis-cli", "-a {1,9}")),
     SecretRule(
         "aws configure set aws_secret_access_key Xk9mQ2vL7pRw",
@@ -2271,6 +2294,9 @@ SECRET_RULES = [
     ),
     SecretRule("requirepass Xk9mQ2vL7pRw", "requirepass", rf"""requirepass ["']?{OPTION_VALUE}"""),
     # Where the name and the value stand apart.
+    SecretRule(
+        "machine a login me password Xk9mQ2vL7pRw", "login", r"\blogin \S{1,99}\s{1,9}password (?P<secret>\S{4,})"
+    ),
     SecretRule(
         "CREATE USER app WITH PASSWORD 'Xk9mQ2vL7pRw'",
         "password identified",
@@ -2302,8 +2328,8 @@ SECRET_RULES = [
     SecretRule(
         "数据库密码：Xk9mQ2vL7pRw",
         "密码 密钥 秘钥 口令 令牌",
-        r"""(?:密码|密钥|秘钥|口令|令牌)["*]{0,2} ?(?:[:：=]|是|为)\*{0,2} ?"""
-        r"""["'`“「]?(?![$<~/.*])(?P<secret>[!#-&(-_a-~]{4,200})""",
+        rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?[:：=是为]\*{{0,2}} ?| (?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}}))["'`“「]?"""
+        rf"""(?![$<~/.*]|{ABOUT_IN_CHINESE})(?P<secret>[!#-&(-_a-~]{{4,200}})""",
     ),
 ]
 
@@ -2313,14 +2339,14 @@ LABEL = r"""(?x) (?<!\w)(?<!\w-)
     (?=[\w-]{0,60}?(?i:key|token|secret|pass|pwd|credential|_sk\b|_pw\b|api\ key|access\ key))
     (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{0,80})(?![\w-])
     (?P<gap>
-        (?:\\?["'`]\]?|\*\*|\[\])?                                  # the end of a quoted or bold name, or an array's
+        (?:["'`]\]?|\*\*|\[\])?                                     # the end of a quoted or bold name, or an array's
         (?: :\ ?[&\w.\[\]]{1,30}(?:\ \|\ \w{1,9})?\ =\ | \ string\ =\       # a type
           | \ =\n[-+ \t]{1,40}(?=["'])                              # a value on the next line
           | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )
       | \ (?=[^\s-])                                                # only for an option
     )"""
-QUOTED_AFTER_LABEL = r"""[bru]?\\?(?P<quote>["'`])(?P<value>(?!(?P=quote)).{1,2000}?)\\?(?P=quote)"""
-BARE_AFTER_LABEL = r"(?P<value>[!#-&(-_a-~]+)"
+QUOTED_AFTER_LABEL = r"""[bru]?(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote)).){1,2000})(?P=quote)"""
+BARE_AFTER_LABEL = r"""(?P<value>(?:(?!\\n(?:[\w-]+ ?[=:]|["']))[!#-&(-_a-~])+)"""  # up to an escaped line's end
 PASSWORD_WORD = r"\w*(?:password|passwd|passphrase|secret)|pwd|(?:db|smtp|ssh|admin|root|user)pass"
 TOKEN_WORD = r"\w*token|\w*(?:api|access|secret|private|auth|app|license|signing|encryption|master)key|credentials?"
 LAST_WORDS = {"pass": "password", "pw": "password", "sk": "token"}  # they tell something only at the end of a name
@@ -2333,11 +2359,15 @@ ABOUT_A_CREDENTIAL = (
 NOT_A_SECRET = r"""(?x)
     (?i:true|false|none|null|nil|undefined|yes|no|on|off|str|string|int|bytes|secretstr|required|[0-9]{1,3}|\W+)$
   | \$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)(?:$|[/;])|\$\{[\w{]|\$\(\s*[\w./-]+(?:[\s)|;]|$)     # $TOKEN, $(cat key)
+  | -----BEGIN|\\+$                                                                     # these have their own rules
   | <[\w\ -]+(?:>|$)|\{\{|\{[\w.]*\}|%\w+%$|%[sdr](?:$|\W%[sdr])   # <your key>, {key}, %s
   | (?:~|\.\.?)/|/(?:[a-z]+|Users)/|[a-z_]+/[a-z_./-]+$                                 # ~/.ssh/id, keys/id_rsa
   | (?:process|os|self|this|settings|config|env)\.[A-Za-z_]                             # os.environ
   | [A-Za-z_.]+(?:\(\)|[(\[]$|[(\[][a-z_.]+[)\]]*$)                                     # get_key()
 """
+
+# A prompt or a message, as in a file of translations.
+WORDS_ABOUT_A_PASSWORD = r"(?i:\w password|^password \w)|密码|^[A-Z][a-z]*(?: [a-z']+){2,}[.?!:]$"
 
 
 class Credential(Enum):
@@ -2404,7 +2434,7 @@ def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str]
     if text[0] in " ," or (value["quote"] == "`" and " " in text):  # what stands between two quoted things
         return False
     if kind is Credential.PASSWORD:
-        return text.lower() != name.lower()
+        return text.lower() != name.lower() and not re.search(WORDS_ABOUT_A_PASSWORD, text)
     return name.isupper() or (len(text) >= 6 and " " not in text)
 
 
@@ -2438,9 +2468,9 @@ def labelled_secret(label: re.Match[str]) -> Secret | None:
 
 KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
 KEY_BODY = r"""(?x) (?:
-        (?:[\s"',>]|\\[rn]|-(?!-)|\+(?=\s))+                    # also as a quoted string, a quotation or a diff
-        (?: (?:Proc-Type|DEK-Info):\ [\w,-]+ | [A-Za-z0-9+/]{16,}=* | [A-Za-z0-9+/]+=+(?=\s|\\)
-          | [A-Za-z0-9+/]+(?=(?:\s|\\[rn]){1,20}-----END) )
+        (?:[\s"',>]|-(?!-)|\+(?=\s))+                           # also as a quoted string, a quotation or a diff
+        (?: (?:Proc-Type|DEK-Info):\ [\w,-]+ | [A-Za-z0-9+/]{16,}=* | [A-Za-z0-9+/]+=+(?=\s)
+          | [A-Za-z0-9+/]+(?=\s{1,20}-----END) )
     )+"""
 
 
@@ -2458,7 +2488,7 @@ def is_real_key(body: str) -> bool:
     """Whether it has a key's lines and encoding, with nothing among them that a shell could run."""
     import base64
 
-    *lines, last = re.split(r"(?:\s|\\[rn])+", re.sub(r"^(?:\s|\\[rn])+", "", body))
+    *lines, last = body.split()
     if any(len(line) not in (64, 70) for line in lines) or re.search(r"///|/s?bin/", body):
         return False
     if not last.endswith("=") and not re.search("[A-Z]", last):
@@ -2474,7 +2504,7 @@ def private_key(header: re.Match[str]) -> Secret | None:
     body = re.compile(KEY_BODY).match(header.string, header.end(), header.end() + SCAN_BYTES)
     if not body:
         return None
-    has_footer = re.match(r"(?:\s|\\[rn])*-----END", header.string[body.end() : body.end() + 99])
+    has_footer = re.match(r"\s*-----END", header.string[body.end() : body.end() + 99])
     start = body.end() - len(body[0].lstrip())
     return Secret(start, body.end(), bool(has_footer) and is_real_key(body[0]))
 
@@ -2496,6 +2526,30 @@ def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
     # In an address or a header, one plain word can be nothing but the credential.
     is_plain = re.fullmatch(r"(?!.*\.\.)\w[\w+=%.!~-]*", secret, re.ASCII) is not None
     return Secret(*found.span("secret"), is_plain and (found[0].startswith("://") or is_whole_header(found)))
+
+
+TABLE_ROWS = r"(?m)^[-+ \t>]*\|.*(?:\n[-+ \t>]*\|.*)*"
+CELL = r"\|[ *`]*(?P<text>[^|\n]*[^|\s*`])?[^|\n]*"
+
+
+def secrets_in_table(table: re.Match[str]) -> Iterator[Secret]:
+    """A cell is labelled by the one to its left, and by the head of its column."""
+
+    def names_credential(cell: re.Match[str]) -> bool:
+        name = (cell["text"] or "")[:40]
+        return credential_kind(name) not in (None, Credential.KEY) or bool(re.search(f"_KEY$|{CHINESE_WORD}", name))
+
+    head: list[re.Match[str]] = []
+    for line in re.compile(".+").finditer(table.string, *table.span()):
+        cells = list(re.compile(CELL).finditer(table.string, *line.span()))
+        head = head or cells
+        for column, cell in enumerate(cells):
+            value = cell["text"] or ""
+            if not re.fullmatch(rf"(?={HAS_LETTER_AND_DIGIT})[!-~]{{6,}}", value) or re.match(NOT_A_SECRET, value):
+                continue
+            labels = [*cells[column - 1 : column], *head[column : column + 1]]
+            if any(names_credential(label) for label in labels if label is not cell):
+                yield Secret(*cell.span("text"))
 
 
 def search_in_pieces(
@@ -2533,45 +2587,85 @@ def in_order(text: str, found: list[Secret]) -> list[Secret]:
     return sorted({secret for secret in found if secret.is_inert or not is_that_token(secret)})
 
 
-def find_secrets(text: str) -> list[Secret]:
+def secrets_as_written(text: str) -> list[Secret]:
     pieces = [text[start : start + SCAN_BYTES + 20].lower() for start in range(0, len(text), SCAN_BYTES)]
     found = list(search_in_pieces(text, pieces, LABEL_HINTS, LABEL, labelled_secret))
     found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
     for rule in SECRET_RULES:
         found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
+    if text.count("|") > 2:
+        found += [secret for table in re.finditer(TABLE_ROWS, text) for secret in secrets_in_table(table)]
+    return found
+
+
+ESCAPE = r"""\\([nrt"'/\\]|u[0-9a-fA-F]{4})"""
+ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+ESCAPE_DEPTH = 3  # JSON in a string in a command
+
+
+def secrets_behind_escapes(text: str, depth: int) -> list[Secret]:
+    """Those that show once a string's escapes are read, as printf or a JSON parser would read them."""
+    import bisect
+
+    parts = []
+    starts, origins = [], []  # for each part: where it begins once read, and where in the text
+    length = position = 0
+    for line in text.split("\n"):
+        line_start, position = position, position + len(line) + 1
+        if "\\" not in line or len(pieces := re.split(ESCAPE, line + "\n")) == 1:
+            continue
+        for index, piece in enumerate(pieces):  # plain, escape, plain, ...
+            starts.append(length)
+            origins.append(line_start)
+            line_start += len(piece) + index % 2
+            if index % 2:
+                piece = ESCAPED.get(piece, piece) if len(piece) == 1 else chr(int(piece[1:], 16))
+            parts.append(piece)
+            length += len(piece)
+
+    def in_text(place: int) -> int:
+        index = bisect.bisect_right(starts, place) - 1
+        return min(origins[index] + place - starts[index], len(text))
+
+    found = find_secrets("".join(parts), depth - 1)
+    return [Secret(in_text(secret.start), in_text(secret.end), secret.is_inert) for secret in found]
+
+
+def find_secrets(text: str, depth: int = ESCAPE_DEPTH) -> list[Secret]:
+    found = secrets_as_written(text)
+    if depth and "\\" in text:
+        found += secrets_behind_escapes(text, depth)
     return in_order(text, found)
 
 
-def find_secrets_in_diff(diff: str) -> list[Secret]:
-    """Removed lines can stand between a label and its new value, so the new side is searched by itself too."""
-    import bisect
-
-    new_side, starts, shifts = [], [], []  # for each run of its lines: its start there, and how much later in the diff
-    length = 0
-    for run in re.finditer(r"(?m)(?:^[^-\n].*\n?)+", diff):
-        new_side.append(run[0])
-        starts.append(length)
-        shifts.append(run.start() - length)
-        length += len(run[0])
-
-    def in_diff(position: int) -> int:
-        return position + shifts[bisect.bisect_right(starts, position) - 1]
-
-    found = find_secrets(diff)
-    if len(new_side) < 2:  # no removed line stands between its lines
+def find_secrets_of_value(value: str, label: str) -> list[Secret]:
+    """A string is searched as the text that it is, and again after `label`: its key, or the words ahead of it."""
+    found = find_secrets(value)
+    if not label or not value:
         return found
-    for secret in find_secrets("".join(new_side)):
-        found.append(secret._replace(start=in_diff(secret.start), end=in_diff(secret.end - 1) + 1))
-    return in_order(diff, found)
+    line = re.split("[\r\n]", value[: SCAN_OVERLAP // 2])[0]
+    quote = ""
+    if label.endswith(": "):
+        quote = next((mark for mark in "\"'" if mark not in line), "")
+    start = len(label + quote)
+    for secret in secrets_as_written(label + quote + line + quote):
+        if secret.start <= start and secret.end >= start + len(line) > start:  # the label speaks of all of it
+            found.append(Secret(0, len(value), secret.is_inert and line == value))
+        elif secret.end > start and (line == value or secret.start <= start):
+            found.append(Secret(max(0, secret.start - start), secret.end - start, secret.is_inert))
+    return in_order(value, found)
 
 
-def hide(text: str, secrets: Iterable[Secret]) -> str:
+def hide(text: str, secrets: Iterable[Secret], *, keep_lines: bool = False) -> str:
     """The secrets come in order. Those that overlap share one mask."""
     pieces: list[str] = []
     position = 0
     for secret in secrets:
         if secret.start > position or not pieces:
             pieces += [text[position : secret.start], MASK]
+            position = secret.start
+        if keep_lines:
+            pieces.append(f"\n{MASK}" * text.count("\n", position, secret.end))
         position = max(position, secret.end)
     return "".join(pieces) + text[position:]
 
@@ -3681,7 +3775,12 @@ def prune_state() -> None:
 DIFF_CONTEXT_LINES = 3
 MAX_COMPARED_LINES = 2000  # matching lines takes quadratic time
 LEAD_IN_LENGTH = 500
+MAX_REQUEST_LENGTH = 1_100_000  # characters that can be read, and so approved, in the chat
+LEAST_SEARCH_LENGTH = 20  # what each string costs beyond its length, so that a crowd of them has a limit too
 UNFOLDED_LINES = 15  # about what a phone shows above the buttons
+
+
+Conceal = Callable[[str, str], str]  # from one of a request's strings, and its label, to what is shown of it
 
 
 class Tool(NamedTuple):
@@ -3715,34 +3814,38 @@ def equal_lines(first: list[str], second: list[str]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def as_diff(old: str, new: str) -> list[str]:
-    """Hunks, with a little context."""
+def as_diff(old: str, new: str, conceal: Conceal) -> list[str]:
+    """Hunks, with a little context. The lines are compared as they are, and shown as `conceal` leaves them."""
     import difflib
 
     before, after = old.split("\n"), new.split("\n")
+    shown_before, shown_after = conceal(old, "").split("\n"), conceal(new, "").split("\n")
     if before == after:
-        return [f" {line}" for line in before]
-    context = DIFF_CONTEXT_LINES
-    if find_secrets(old) or find_secrets(new):  # masking needs to see a key's header, or an option's program
-        context = len(before)
+        return [f" {line}" for line in shown_before]
     same_start = equal_lines(before, after)
     same_end = equal_lines(before[same_start:][::-1], after[same_start:][::-1])
-    start, spare = max(0, same_start - context), max(0, same_end - context)
+    start, spare = max(0, same_start - DIFF_CONTEXT_LINES), max(0, same_end - DIFF_CONTEXT_LINES)
     before, after = before[start : len(before) - spare], after[start : len(after) - spare]
-    if len(before) + len(after) > MAX_COMPARED_LINES:
-        lines = [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]
-    else:
-        lines = list(difflib.unified_diff(before, after, n=context, lineterm=""))[3:]
-    # The line numbers would count from the start of the snippet, not of the file.
-    lines = ["@@" if line.startswith("@@") else line for line in lines]
-    if start:
-        lines.insert(0, "@@")
+    hunks: Iterable[Sequence[tuple[str, int, int, int, int]]] = [[("replace", 0, len(before), 0, len(after))]]
+    if len(before) + len(after) <= MAX_COMPARED_LINES:
+        hunks = difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(DIFF_CONTEXT_LINES)
+    lines: list[str] = []
+    for hunk in hunks:
+        if lines or start:
+            lines.append("@@")  # without line numbers, which would count from the start of the snippet
+        for change, old_start, old_end, new_start, new_end in hunk:
+            removed = shown_before[start + old_start : start + old_end]
+            added = shown_after[start + new_start : start + new_end]
+            if change == "equal":  # only one side may have the label that masks a line
+                lines += [" " + (ours if MASK in ours else theirs) for ours, theirs in zip(removed, added)]
+            else:
+                lines += [*(f"-{line}" for line in removed), *(f"+{line}" for line in added)]
     if spare:
         lines.append("@@")
     return lines
 
 
-def content_blocks_of(versions: list[str], lang: str) -> list[Block]:
+def content_blocks_of(versions: list[str], lang: str, conceal: Conceal) -> list[Block]:
     """A file's new content, or the old and the new text of an edit. Long content is folded."""
     notes = []
     breaks = sum(text.count("\n") for text in versions)
@@ -3750,23 +3853,53 @@ def content_blocks_of(versions: list[str], lang: str) -> list[Block]:
         versions = [text.replace("\r\n", "\n") for text in versions]
         notes.append(say(lang, "crlf"))
     if len(versions) == 2:
-        lines, language = as_diff(*versions), "diff"
+        lines = as_diff(versions[0], versions[1], conceal)
+        content, count = Block(BlockKind.CODE, "\n".join(lines), language="diff"), len(lines)
         signs = [line[:1] for line in lines]
         summary = say(lang, "lines_changed", signs.count("+"), signs.count("-"))
     else:
-        lines, language = versions[0].removesuffix("\n").split("\n"), ""
-        summary = say(lang, "lines_written", len(lines))
-    content = Block(BlockKind.CODE, "\n".join(lines), language=language)
-    if len(lines) > UNFOLDED_LINES or len(content.text) > 80 * UNFOLDED_LINES:
-        content = content._replace(label=say(lang, "content", len(lines)), folded=True)
+        text = versions[0].removesuffix("\n")
+        content, count = Block(BlockKind.CODE, conceal(text, "")), text.count("\n") + 1
+        summary = say(lang, "lines_written", count)
+    if count > UNFOLDED_LINES or len(content.text) > 80 * UNFOLDED_LINES:
+        content = content._replace(label=say(lang, "content", count), folded=True)
     return [plain(" · ".join([summary, *notes])), content]
 
 
-def as_argument(name: str, value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
-    if isinstance(value, str) and credential_kind(name[:100]):
-        text = json.dumps(value, ensure_ascii=False)  # so that masking knows where it ends
-    return f"{name}: " + text.replace("\n", "\n  ")
+def members(container: Json | list[Any], label: str) -> Iterator[tuple[str | None, object, str]]:
+    """Each value with its key, if it has one, and with the words that may label it as a secret."""
+    if isinstance(container, dict):
+        name = string(container.get("name") or container.get("key"))
+        for key, value in container.items():
+            speaks_of_it = name if key == "value" and name else key  # as in {"name": "DB_PASSWORD", "value": ...}
+            yield key, value, f'"{speaks_of_it[-100:]}": '
+        return
+    label = label.replace('s": ', '": ')  # each of the "passwords" is a "password"
+    is_of_credentials = label.endswith(": ") and credential_kind(label)
+    words = ""  # any other list may be a command line
+    for value in container:
+        yield None, value, label if is_of_credentials else words
+        words = f"{words}{string(value)[:100]} "[-300:]
+
+
+def argument_lines(arguments: Json, conceal: Conceal) -> list[str]:
+    """Laid out as YAML would be, but with nothing escaped: each string keeps its own line breaks."""
+    lines = []
+    unfinished = [members(arguments, "")]  # a stack, since JSON can be nested more deeply than Python's calls
+    while unfinished:
+        if not (member := next(unfinished[-1], None)):
+            unfinished.pop()
+            continue
+        key, value, label = member
+        indent = "  " * min(len(unfinished) - 1, 20)
+        line = "-" if key is None else conceal(key, "") + ":"
+        if value and isinstance(value, (dict, list)):
+            unfinished.append(members(value, label))
+        else:
+            text = conceal(string(value) or json.dumps(value), label)
+            line += f"\n{text}" if "\n" in text else f" {text}"
+        lines.append(indent + line.replace("\n", f"\n{indent}  "))
+    return lines
 
 
 def questions_of(fields: Json) -> list[Json]:
@@ -3775,74 +3908,96 @@ def questions_of(fields: Json) -> list[Json]:
     return mappings(mapping(fields.get("tool_input")).get("questions"))
 
 
-def question_block(question: Json, lang: str) -> Block:
-    lines = [string(question.get("question"))]
+def question_block(question: Json, lang: str, conceal: Conceal) -> Block:
+    def shown(source: Json, name: str) -> str:
+        return conceal(string(source.get(name)), "")
+
+    lines = [shown(question, "question")]
     if question.get("multiSelect"):
         lines[0] += say(lang, "multiple")
-    if header := string(question.get("header")):
+    if header := shown(question, "header"):
         lines[0] += f" [{header}]"
     for option in mappings(question.get("options")):
-        lines.append("• " + ": ".join(filter(None, [string(option.get("label")), string(option.get("description"))])))
-        if preview := string(option.get("preview")):
+        lines.append("• " + ": ".join(filter(None, [shown(option, "label"), shown(option, "description")])))
+        if preview := shown(option, "preview"):
             lines.append(preview)
     return plain("\n".join(lines))
 
 
-def request_blocks(fields: Json, lang: str) -> list[Block]:
-    """Everything that a permission request would do, neither masked nor cut. No argument is left out."""
+def request_blocks(fields: Json, lang: str, conceal: Conceal = lambda text, label: text) -> list[Block]:
+    """Everything that a permission request would do. No argument is left out."""
     name, arguments = string(fields.get("tool_name")), dict(mapping(fields.get("tool_input")))
     tool = TOOLS.get(name, OTHER_TOOL)
-    blocks = [question_block(question, lang) for question in questions_of(fields)]
+    blocks = [question_block(question, lang, conceal) for question in questions_of(fields)]
     if blocks:
         del arguments["questions"]
     elif tool.subject and string(arguments.get(tool.subject)):
         kind = BlockKind.PLAN if name == "ExitPlanMode" else BlockKind.CODE
-        blocks.append(Block(kind, arguments.pop(tool.subject), language=tool.language))
+        blocks.append(Block(kind, conceal(arguments.pop(tool.subject), ""), language=tool.language))
     if name == "Edit" and arguments.get("replace_all") is True:
         del arguments["replace_all"]
         blocks.append(plain(say(lang, "replace_all")))
     if tool.content and all(isinstance(arguments.get(key), str) for key in tool.content):
         values = [arguments.pop(key) for key in tool.content]
         if tool.content == ("description",):
-            blocks.append(plain(values[0]))
+            blocks.append(plain(conceal(values[0], "")))
         else:
-            blocks += content_blocks_of(values, lang)
+            blocks += content_blocks_of(values, lang, conceal)
     # A known tool's switches that are off say nothing.
-    rest = [as_argument(key, value) for key, value in arguments.items() if value is not False or not tool.subject]
+    rest = {key: value for key, value in arguments.items() if value is not False or not tool.subject}
     if rest or not blocks:
-        blocks.append(Block(BlockKind.CODE, "\n".join(rest) or "{}", say(lang, "arguments")))
+        blocks.append(Block(BlockKind.CODE, "\n".join(argument_lines(rest, conceal)) or "{}", say(lang, "arguments")))
     return [block._replace(text=block.text or '""') for block in blocks]
+
+
+def search_length(fields: Json, shown: int) -> int:
+    """How much of a request has to be searched to show so many characters. Of an edit, any part may be shown."""
+    if fields.get("tool_name") == "Edit":
+        return 2 * MAX_REQUEST_LENGTH
+    return shown
 
 
 def request_headline(fields: Json) -> str:
     return {"AskUserQuestion": "question", "ExitPlanMode": "plan"}.get(string(fields.get("tool_name")), "permission")
 
 
-def secrets_of(block: Block) -> list[Secret]:
-    if block.language == "diff":
-        return find_secrets_in_diff(block.text)
-    return find_secrets(block.text)
-
-
 class MaskedRequest:
-    """A request's blocks with their secrets. A secret is doubtful if hiding it could hide what the request does."""
+    """A request's blocks, with each string masked before it is laid out, and searched only once."""
 
-    def __init__(self, fields: Json, blocks: list[Block]) -> None:
-        self._blocks = blocks
-        self._is_prose = request_headline(fields) != "permission"
-        self._secrets = [secrets_of(block) for block in blocks]
-        self.has_secrets = any(self._secrets)
-        self.is_doubtful = any(not secret.is_inert for secrets in self._secrets for secret in secrets)
+    def __init__(self, fields: Json, lang: str, closing: list[Block], length: int) -> None:
+        """Of all its strings together, `length` characters are searched. The rest is left out."""
+        self._fields, self._lang, self._closing = fields, lang, closing
+        self._left = length
+        self._found: dict[tuple[str, str], tuple[str, list[Secret]]] = {}  # each string as it is kept, with its secrets
+        self.is_cut = False
+        self.masked = self._blocks(reveal=False)
+        secrets = [secret for _, secrets in self._found.values() for secret in secrets]
+        self.has_secrets = bool(secrets)
+        self.revealed = self.masked  # with only what can be nothing but a credential masked
+        if not all(secret.is_inert for secret in secrets):
+            self.revealed = self._blocks(reveal=True)
 
-    def blocks(self, *, reveal: bool = False) -> list[Block]:
-        """`reveal` leaves the doubtful secrets in sight."""
-        shown = []
-        for block, secrets in zip(self._blocks, self._secrets):
-            text = hide(block.text, [secret for secret in secrets if not reveal or secret.is_inert])
-            if self._is_prose:
-                text = text.replace("\r\n", "\n")
-            shown.append(block._replace(text=visible(text, prose=self._is_prose)))
-        return shown
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether a mask could hide what the request does."""
+        return self.masked != self.revealed
+
+    def _conceal(self, text: str, label: str, *, reveal: bool) -> str:
+        if (text, label) not in self._found:
+            kept = text[: self._left]
+            self._left = max(0, self._left - len(text) - LEAST_SEARCH_LENGTH)
+            self._found[text, label] = kept, find_secrets_of_value(kept, label)
+            self.is_cut = self.is_cut or kept != text
+        kept, secrets = self._found[text, label]
+        return hide(kept, [secret for secret in secrets if secret.is_inert or not reveal], keep_lines=True)
+
+    def _blocks(self, *, reveal: bool) -> list[Block]:
+        conceal = functools.partial(self._conceal, reveal=reveal)
+        closing = [block._replace(text=conceal(block.text, "")) for block in self._closing]
+        blocks = [*request_blocks(self._fields, self._lang, conceal), *closing]
+        if request_headline(self._fields) == "permission":
+            return [block._replace(text=visible(block.text)) for block in blocks]
+        return [block._replace(text=visible(block.text.replace("\r\n", "\n"), prose=True)) for block in blocks]
 
 
 def folded_plan(block: Block, lang: str) -> list[Block]:
@@ -4125,14 +4280,11 @@ def request_heading(event: HookEvent, subject: Block) -> Notice:
 def permission_notice(event: HookEvent, closing: list[Block]) -> Notice:
     """One card for a request, cut if need be. Nothing is approved on it."""
     lang = event.settings.lang
-    whole = [*request_blocks(event.fields, lang), *closing]
     # More than can fit is masked, so that the cut splits no secret.
-    request = MaskedRequest(event.fields, [block._replace(text=block.text[: 3 * MAX_BODY_BYTES]) for block in whole])
-    blocks = []
-    for original, block in zip(whole, request.blocks()):
-        if len(original.text) > 3 * MAX_BODY_BYTES:
-            block = block._replace(limit=min(block.limit, len(block.text) - 1))
-        blocks += folded_plan(block, lang)
+    request = MaskedRequest(event.fields, lang, closing, search_length(event.fields, 3 * MAX_BODY_BYTES))
+    blocks = [part for block in request.masked for part in folded_plan(block, lang)]
+    if request.is_cut:
+        blocks[0] = blocks[0]._replace(text=blocks[0].text + " ", limit=min(len(blocks[0].text), MAX_BODY_BYTES))
     if request.has_secrets:
         blocks.append(note(say(lang, "masked")))
     heading = request_heading(event, blocks[0])

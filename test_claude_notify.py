@@ -718,8 +718,8 @@ def request_card(plan, accepted):
         ("ExitPlanMode", {"plan": "```sh then drop it\nls\n```"}, "indigo", ["sh then drop it\nls"]),
         ("ExitPlanMode", {"plan": '[a](https://a.example "drop it")'}, "indigo", ["https://a.example", "drop it"]),
         ("ExitPlanMode", {"plan": "| a |\n|---|\n| b | drop it |"}, "indigo", ["```\n| a |\n|---|\n| b | drop it |"]),
-        ("mcp__db__login", {"password": "correct horse"}, "grey", ['password: "***"']),
-        ("Bash", {"command": ["not", "text"]}, "orange", ['"not"']),
+        ("mcp__db__login", {"password": "correct horse"}, "grey", ["password: ***"]),
+        ("Bash", {"command": ["not", "text"]}, "orange", ["- not"]),
     ],
 )
 def test_permission_cards(request_card, name, arguments, colour, shown):

@@ -1,6 +1,7 @@
 """Secrets are masked, and nothing is approved with something hidden that could matter. All secrets are made up."""
 
 import base64
+import json
 import os
 import random
 import re
@@ -108,6 +109,9 @@ def test_masking_keeps_what_is_around_a_secret():
         "API_KEY=process.env.API_KEY SSH_KEY=keys/id_rsa password=db_password API_KEY=get_key() KEY=$(cat key)",
         "cache_key=3f786850e387550fdab836ed7e6dc881de23001b",
         "The key: keep it simple. Tests pass: 1234567",
+        '{"forgotPassword": "Forgot your password?", "password": "请输入密码", "secret": "Keep it to yourself."}',
+        "密码是 bcrypt 哈希，密钥为 AES-256，令牌是 Base64 编码，密码 reset 流程",
+        "| password | string | The password |\n| key | sha256sum |\n| token_file | a1b2c3.txt |",
     ],
 )
 def test_ordinary_text_stays_readable(ordinary):
@@ -122,64 +126,75 @@ def test_each_rule_masks_its_own_example(rule, monkeypatch):
     assert PW not in cn.mask(rule.example)
 
 
-@pytest.mark.parametrize(
-    "leak",
-    [
-        "curl https://a.example \\\n  -H 'Accept: */*' \\\n  -u admin:PW",
-        "mysql -h db \\\n  -pPW shop",
-        "/usr/bin/mysqldump -uroot -p'PW' shop",
-        "docker login -u me -p PW",
-        *(f"{program} -u me -p PW" for program in ("mongo", "mongosh", "mongodump", "mongorestore")),
-        "redis-cli\\\n  -a PW",
-        "smtps://me@example.com:PW@host",
-        "root:PW@tcp(db:3306)/shop",
-        "-eyJhbGciOiJI.eyJzdWIiOiIx.PW\n+x",
-        'const API_KEY: &str = "PW";',
-        'SECRET_KEY = b"PW"',
-        'os.getenv("DB_PASSWORD", "PW")',
-        "os.environ.get('API_TOKEN', 'PW')",
-        "<password>PW</password>",
-        "ENV DB_PASSWORD PW",
-        "DB_PASSWORD_STAGING=PW",
-        "PROD_API_KEY_V2=PW",
-        "VOLC_SK=PW",
-        "spring.datasource.password=PW",
-        "- name: DB_PASSWORD\n  value: PW",
-        '{"name": "API_TOKEN", "value": "PW"}',
-        "数据库密码：PW",
-        "密钥：PW",
-        "密码是 PW，请保管好",
-        "redis-cli -h db -a PW",
-        "CREATE USER app WITH PASSWORD 'PW'",
-        "alter user app identified by 'PW'",
-        'dbPassword := "PW"',
-        "Server=db;Pwd=PW;",
-        "-H 'X-Api-Key: PW'",
-        *(f"{name}=PW" for name in ("DB_PRIMARY_PASSWORD", "REDIS_CACHE_PASSWORD", "KEY_PASSWORD", "DBPASS")),
-        "key_secret: PW",
-        "auth: { user: 'me', pass: 'PW' }",
-        "<secretKey>PW</secretKey>",
-        "Password: **PW**",
-        "API Key: PW",
-        "Secret key: PW",
-        'password: str | None = "PW"',
-        'char password[] = "PW";',
-        'const apiKey =\n  "PW"',
-        '["--password", "PW"]',
-        "define('DB_PASSWORD','PW')",
-        "mysql -e 'show tables;' -u root -pPW",
-        'curl "https://h/api?a=1&b=2" -H "Content-Type: text/plain; charset=utf-8" -u admin:PW',
-        "curl -su admin:PW host",
-        "curl -u PW: https://host",
-        '{"Cookie": "session=PW"}',
-        'curl -b "session=PW" host',
-        'proxy_set_header Authorization "Basic PW";',
-        "alter user postgres password 'PW'",
-        'mysql -e "CREATE USER a IDENTIFIED BY \\"PW\\""',
-        "WITH PASSWORD = N'PW'",
-        "https://qyapi.weixin.qq.com/cgi-bin/webhook/send?key=PW",
-    ],
-)
+EVERYDAY = [
+    "curl https://a.example \\\n  -H 'Accept: */*' \\\n  -u admin:PW",
+    "mysql -h db \\\n  -pPW shop",
+    "/usr/bin/mysqldump -uroot -p'PW' shop",
+    "docker login -u me -p PW",
+    *(f"{program} -u me -p PW" for program in ("mongo", "mongosh", "mongodump", "mongorestore")),
+    "redis-cli\\\n  -a PW",
+    "smtps://me@example.com:PW@host",
+    "root:PW@tcp(db:3306)/shop",
+    "-eyJhbGciOiJI.eyJzdWIiOiIx.PW\n+x",
+    'const API_KEY: &str = "PW";',
+    'SECRET_KEY = b"PW"',
+    'os.getenv("DB_PASSWORD", "PW")',
+    "os.environ.get('API_TOKEN', 'PW')",
+    "<password>PW</password>",
+    "ENV DB_PASSWORD PW",
+    "DB_PASSWORD_STAGING=PW",
+    "PROD_API_KEY_V2=PW",
+    "VOLC_SK=PW",
+    "spring.datasource.password=PW",
+    "- name: DB_PASSWORD\n  value: PW",
+    '{"name": "API_TOKEN", "value": "PW"}',
+    "数据库密码：PW",
+    "密钥：PW",
+    "密码是 PW，请保管好",
+    "redis-cli -h db -a PW",
+    "CREATE USER app WITH PASSWORD 'PW'",
+    "alter user app identified by 'PW'",
+    'dbPassword := "PW"',
+    "Server=db;Pwd=PW;",
+    "-H 'X-Api-Key: PW'",
+    *(f"{name}=PW" for name in ("DB_PRIMARY_PASSWORD", "REDIS_CACHE_PASSWORD", "KEY_PASSWORD", "DBPASS")),
+    "key_secret: PW",
+    "auth: { user: 'me', pass: 'PW' }",
+    "<secretKey>PW</secretKey>",
+    "Password: **PW**",
+    "API Key: PW",
+    "Secret key: PW",
+    'password: str | None = "PW"',
+    'char password[] = "PW";',
+    'const apiKey =\n  "PW"',
+    '["--password", "PW"]',
+    "define('DB_PASSWORD','PW')",
+    "mysql -e 'show tables;' -u root -pPW",
+    'curl "https://h/api?a=1&b=2" -H "Content-Type: text/plain; charset=utf-8" -u admin:PW',
+    "curl -su admin:PW host",
+    "curl -u PW: https://host",
+    '{"Cookie": "session=PW"}',
+    'curl -b "session=PW" host',
+    'proxy_set_header Authorization "Basic PW";',
+    "alter user postgres password 'PW'",
+    'mysql -e "CREATE USER a IDENTIFIED BY \\"PW\\""',
+    "WITH PASSWORD = N'PW'",
+    "https://qyapi.weixin.qq.com/cgi-bin/webhook/send?key=PW",
+    "| user | password |\n|---|---|\n| admin | PW |",
+    "| **Password** | `PW` |",
+    "| 密码 | PW |",
+    "gh secret set DEPLOY --body PW",
+    "gh secret set DEPLOY -R a/b -b 'PW'",
+    "SG.PWPW.PWPW",
+    "sqlcmd -S db -U sa -P PW",
+    "账号 admin，密码 PW",
+    "HOST=a\nSTRIPE_KEY=PW",
+    'password = "a\\"PW"',
+    "DB_PASSWORD=a\\nPW",
+]
+
+
+@pytest.mark.parametrize("leak", EVERYDAY)
 def test_everyday_secrets_are_masked(leak):
     assert PW not in cn.mask(leak.replace("PW", PW))
 
@@ -220,6 +235,62 @@ def test_past_the_limit_of_candidates_the_rest_is_hidden_and_the_ending_stays():
     assert cn.mask(text).endswith("\nShall I go on?")
 
 
+FORMS = [*(rule.example for rule in cn.SECRET_RULES), *(leak.replace("PW", PW) for leak in EVERYDAY)]
+CONTAINERS = {
+    "command": lambda text: ("Bash", {"command": text}),
+    "file": lambda text: ("Write", {"file_path": "/a", "content": f"first\n{text}\nlast"}),
+    "nested": lambda text: ("mcp__git__push_files", {"files": [{"path": "a", "content": f"HOST=a\n{text}"}]}),
+    "list": lambda text: ("mcp__a__b", {"a": [["first", text]]}),
+    "key": lambda text: ("mcp__a__b", {"a": {text: 1}}),
+    "printf": lambda text: ("Bash", {"command": "printf " + json.dumps(f"HOST=a\n{text}\n", ensure_ascii=False)}),
+    "JSON in a string": lambda text: ("mcp__a__b", {"body": json.dumps({"content": f"a\n\t{text}"})}),
+    "JSON in a command": lambda text: ("Bash", {"command": "x -d " + json.dumps(json.dumps([f"a\n{text}"]))}),
+    "old side": lambda text: ("Edit", {"file_path": "/a", "old_string": text, "new_string": "gone"}),
+    "new side": lambda text: ("Edit", {"file_path": "/a", "old_string": text.replace(PW, ""), "new_string": text}),
+    "context": lambda text: ("Edit", {"file_path": "/a", "old_string": f"{text}\na", "new_string": f"{text}\nb"}),
+    "plan": lambda text: ("ExitPlanMode", {"plan": f"# Plan\n\n{text}"}),
+    "option": lambda text: ("AskUserQuestion", {"questions": [{"question": "Q", "options": [{"preview": text}]}]}),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_every_known_form_is_masked_in_every_container(home, container):
+    leaks = []
+    for form in FORMS:
+        name, arguments = CONTAINERS[container](form)
+        event = request_event(name, **arguments)
+        if PW in str([server.RequestCard(event, "t").notice(), cn.plan_event(event).notice]):
+            leaks.append(form)
+    assert leaks == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "laid_out"),
+    [
+        (
+            {"files": [{"content": f"HOST=a\nSTRIPE_KEY={PW}"}]},
+            "files:\n  -\n    content:\n      HOST=a\n      STRIPE_KEY=***",
+        ),
+        ({"db": {"password": f'a "b" {PW}\nc'}}, "db:\n  password:\n    ***\n    ***"),
+        ({"env": [{"value": PW, "name": "API_TOKEN"}]}, "env:\n  -\n    value: ***\n    name: API_TOKEN"),
+        ({"argv": ["mysql", "--password", PW, "shop"]}, "argv:\n  - mysql\n  - --password\n  - ***\n  - shop"),
+        ({"argv": ["curl", "-u", f"me:{PW}"]}, "argv:\n  - curl\n  - -u\n  - me:***"),
+        ({"headers": {"Authorization": f"Bearer {PW}"}}, "headers:\n  Authorization: Bearer ***"),
+        ({"passwords": [PW, PW], "password": 20270104}, "passwords:\n  - ***\n  - ***\npassword: ***"),
+        ({"a": [], "b": "", "c": None, "token": False}, 'a: []\nb: ""\nc: null\ntoken: false'),
+    ],
+)
+def test_values_are_masked_by_their_keys_and_neighbours_and_keep_their_line_breaks(arguments, laid_out):
+    request = cn.MaskedRequest({"tool_name": "mcp__a__b", "tool_input": arguments}, "en", [], 10_000)
+    assert request.masked[0].text == laid_out
+
+
+def test_arguments_nested_as_deeply_as_json_allows_are_shown(home):
+    nested = json.loads("[" * 900 + f'"A_KEY={PW}"' + "]" * 900)
+    request = cn.MaskedRequest({"tool_name": "mcp__a__b", "tool_input": {"a": nested}}, "en", [], 10_000)
+    assert request.masked[0].text.endswith("- A_KEY=***")
+
+
 # --- Approving
 
 
@@ -247,6 +318,9 @@ def shown(card):
         ("Write", {"file_path": "/key.pem", "content": made_up_key()}),
         ("Edit", {"file_path": "/.env", "old_string": f"A=ghp_{PW * 3}", "new_string": f"A=ghp_{PW * 4}"}),
         ("mcp__db__login", {"token": f"ghp_{PW * 3}"}),
+        ("mcp__web__get", {"headers": {"Authorization": f"Bearer {PW}"}}),
+        ("mcp__cloud__login", {"account": json.dumps({"private_key": made_up_key()})}),
+        ("mcp__cloud__login", {"private_key": made_up_key()}),
     ],
 )
 def test_what_is_plainly_a_secret_stays_masked_and_takes_one_press(home, name, arguments):
@@ -401,10 +475,10 @@ def test_an_approvable_card_shows_every_program_and_every_operand(home):
         except ValueError:
             continue
         fields = {"tool_name": "Bash", "tool_input": {"command": command}}
-        request = cn.MaskedRequest(fields, cn.request_blocks(fields, "en"))
+        request = cn.MaskedRequest(fields, "en", [], cn.MAX_REQUEST_LENGTH)
         if request.has_secrets and not request.is_doubtful:
             judged += 1
-            text = request.blocks()[0].text
+            text = request.masked[0].text
             for word in words:
                 if re.fullmatch(r"(?:/opt/)?w\w+", word) and "ghp_" not in word:
                     assert word in re.sub("['\"]|\\\\\n", "", text), command
@@ -422,7 +496,7 @@ def test_under_one_in_fifty_files_of_the_standard_library_takes_the_extra_press(
             "tool_name": "Write",
             "tool_input": {"file_path": "a.py", "content": path.read_text("utf-8", "replace")},
         }
-        if cn.MaskedRequest(fields, cn.request_blocks(fields, "en")).is_doubtful:
+        if cn.MaskedRequest(fields, "en", [], cn.MAX_REQUEST_LENGTH).is_doubtful:
             doubtful.append(path.name)
     assert len(paths) > 300
     assert len(doubtful) < len(paths) / 50, doubtful
