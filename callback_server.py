@@ -173,6 +173,8 @@ WORDING = {
     ),
     # Cards in the chat.
     "page": ("第 {} 页，共 {} 页", "Page {} of {}"),
+    "line_goes_on": ("⚠️ 这一行还没完，下一页继续。", "⚠️ This line goes on on the next page."),
+    "line_went_on": ("⚠️ 接上一页的最后一行：", "⚠️ The last line of the previous page goes on here:"),
     "read_on": ("每一页都显示过之后才能批准。", "It can be approved once every page has been shown."),
     "reveal_first": (
         "被 *** 遮住的部分可能影响它的作用。「显示被遮住的内容」会把这些文字发送给飞书，之后才能批准。",
@@ -593,7 +595,7 @@ class Choice(NamedTuple):
 
 # --- 4. Buttons -------------------------------------------------------------------------------------------------------
 
-PAGE_SLACK_BYTES = 1500  # for a page's number, its notes and its two buttons
+PAGE_SLACK_BYTES = 1900  # for a page's number, its notes and its two buttons
 LEAST_BLOCK_BYTES = 300  # counting no block as less keeps a page within Feishu's number of elements
 MAX_MENUS = 300
 MAX_MENU_TEXT = 4_000_000  # characters that menus keep in all
@@ -660,7 +662,8 @@ def divisible(block: Block, room: int) -> list[Block]:
     parts = []
     for language, text in core.split_fences(block.text):
         if language is not None:
-            parts.append(Block(BlockKind.CODE, text or " ", language=language))
+            kind = BlockKind.LITERAL if block.kind is BlockKind.PLAN else BlockKind.CODE
+            parts.append(Block(kind, text or " ", language=language))
         elif text.strip():
             parts.append(Block(block.kind, text))
     return parts
@@ -686,7 +689,11 @@ def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
                 pages[-1].append(piece)
             room -= block_size(piece)
             if start < len(block.text):
-                room = 0
+                pages.append([])
+                room = page_room
+                if length and not piece.text.endswith("\n"):
+                    pages[-2].append(note(say(frame.lang, "line_goes_on")))
+                    pages[-1].append(note(say(frame.lang, "line_went_on")))
     return pages
 
 
@@ -2036,7 +2043,7 @@ def ack_frame(frame: Fields, code: int, response: Json | None, milliseconds: int
     """The frame sent back, with our verdict as its payload. `response` answers a click."""
     verdict: Json = {"code": code}
     if response is not None:
-        verdict["data"] = base64.b64encode(json.dumps(response).encode()).decode()
+        verdict["data"] = base64.b64encode(core.encode(response)).decode()
     fields = [field for field in frame if field[0] != PAYLOAD]
     fields += [header_field("biz_rt", str(milliseconds)), (PAYLOAD, json.dumps(verdict).encode())]
     return encode_fields(sorted(fields, key=lambda field: field[0]))

@@ -2676,6 +2676,7 @@ def mask(text: str) -> str:
 
 # --- 11. Safe text ----------------------------------------------------------------------------------------------------
 
+PHONE_COLUMNS = 32
 BLANK_LOOKING = "\u034f\u115f\u1160\u2800\u3164\uffa0"
 PHONE_NUMBER = r"(?<![0-9])(1[3-9][0-9])([- ]?[0-9]{4}[- ]?)([0-9]{4})(?![0-9])"
 
@@ -2726,11 +2727,31 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{language[:20]}\n{without_mentions(code)}\n{fence}"
 
 
+def fits_a_phone(code: str) -> bool:
+    """A fence does not wrap: it scrolls sideways. Any character beyond ASCII is taken for a wide one."""
+    lines = code.expandtabs().split("\n")
+    return all(2 * len(line) - len(line.encode("ascii", "ignore")) <= PHONE_COLUMNS for line in lines)
+
+
+def as_entities(text: str) -> str:
+    """Text of which Markdown changes no character."""
+    return re.sub(r"[][!#&()*+:<=>\\_`|~$-]|(?<=[0-9])\.(?= )", lambda found: f"&#{ord(found[0])};", text)
+
+
+def wrapping_code(code: str, language: str = "") -> str:
+    if fits_a_phone(code):
+        return fenced(code, language)
+    return re.sub(r"(?m)^[ \t]{1,40}[ \t]*", lambda indent: "\xa0" * min(len(indent[0]), 16), as_entities(code))
+
+
 INLINE_CODE = r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`))"
 LINK = r"""(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))                          # table[key](x) is no link
     \[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?\)"""
 BARE_URL = r"(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!\#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
-LIVE_MARKUP = r"\\?(?P<run><+|`+)|&(?=\#?\w+;)|(?<=!)\[|(?<=\])[(:]"
+# Feishu reads `&reg` as ® even without a semicolon, and would take the signs in 2**8 and __init__.py for emphasis.
+LIVE_MARKUP = r"""\\?(?P<run><+|`+|(?<=[A-Za-z0-9/])\*+(?=[A-Za-z0-9/])|\b__(?=[a-z_]{1,40}__))
+    |&(?=[\#A-Za-z])|(?<=!)\[|(?<=\])[(:]"""
+BOLD = r"(?<![A-Za-z0-9/*])\*\*(?![\s*/])(?P<bold>.{1,500}?)(?<![\s*])\*\*(?![A-Za-z0-9/*])"
 INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
 INLINE_WITHOUT_LINKS = f"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}"  # a link would hide its target
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
@@ -2739,25 +2760,37 @@ TABLE_RULE = r"^(?=.*\|)(?=.*-)[ \t>|:-]+$"
 TABLE = rf"(?m)((?:^[^|\n]*\|.*\n)?{TABLE_RULE}(?:\n.*\|.*)*)"
 
 
+def explicit_link(label: str, url: str) -> str:
+    """A letter that would begin an entity is percent-encoded, which leaves the address the same."""
+    import html
+
+    def protected(found: re.Match[str]) -> str:
+        if html.unescape(found[0]) == found[0]:
+            return found[0]
+        return f"&%{ord(found[0][1]):02X}{found[0][2:]}"
+
+    label = label or re.sub("[&_~]", lambda sign: as_entities(sign[0]), url)
+    return f"[{label}]({re.sub('&[A-Za-z]+;?', protected, url)})"
+
+
 def disarm_inline(found: re.Match[str]) -> str:
     if found["code"]:
         return without_mentions(found["code"])
     if found.groupdict().get("target") is not None:
-        label = re.sub(INLINE, disarm_inline, found["label"])
+        label = re.sub(f"(?x){INLINE_CODE}|{LIVE_MARKUP}", disarm_inline, found["label"])
         url = quote(found["target"], "/?#=&%+:@,;!$", errors="replace")
         if re.fullmatch(PLAIN_URL, url, re.ASCII):
-            return f"[{label or url}]({url})"
-        return f"{label} ({re.sub(INLINE, disarm_inline, found['target'])})"
-    if found["url"]:
+            return explicit_link(label, url)
+        return re.sub(INLINE_WITHOUT_LINKS, disarm_inline, f"{found['label']} ({found['target']})")
+    if found.groupdict().get("url"):
         url = found["url"].rstrip(".,;:!?*_)]'")
-        shown = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
-        if not re.fullmatch(PLAIN_URL, shown, re.ASCII):
-            shown = f" `{url}`"
-        shown += found["url"][len(url) :]
-        following = found.string[found.end() : found.end() + 1]
-        if following.strip(" \t\n"):  # text that touches a URL would become part of it
-            shown += " "
-        return shown
+        address = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
+        rest = re.sub(INLINE, disarm_inline, found["url"][len(url) :])
+        if not re.fullmatch(PLAIN_URL, address, re.ASCII):
+            return f" `{url}`{rest} "
+        # Left bare, Feishu would cut it at an underscore. A sign before the link would make it something else.
+        gap = " " if found.string.endswith(("!", "]", "\\"), 0, found.start()) else ""
+        return gap + explicit_link("", address) + rest
     characters = found["run"] or found[0]
     return f"&#{ord(characters[0])};" * len(characters)
 
@@ -2776,10 +2809,13 @@ def keep_ending(markdown: str, length: int) -> list[Piece]:
     return kept[::-1]
 
 
-def safe_prose(text: str, inline: str) -> str:
+def safe_prose(text: str, inline: str, show_code: Callable[[str], str]) -> str:
     if "\n\n    " in text and len(parts := re.split(INDENTED_CODE, text)) > 1:  # escapes would show in it
-        return "".join(fenced(part) if index % 3 == 2 else safe_prose(part, inline) for index, part in enumerate(parts))
-    if re.search(r"[][<`&]|://", text):
+        return "".join(
+            show_code(part) if index % 3 == 2 else safe_prose(part, inline, show_code)
+            for index, part in enumerate(parts)
+        )
+    if re.search(r"[][<`&*_]|://", text):
         text = re.sub(inline, disarm_inline, text)
     return text.replace("~~~", "&#126;~~")  # a cut, or a quotation, can leave a fence among prose
 
@@ -2790,24 +2826,36 @@ def loses_cells(table: str) -> bool:
     return max(widths) > widths[0]
 
 
-def safe_markdown(pieces: list[Piece], tables: int, inline: str = INLINE) -> str:
-    """Markdown that mentions nobody and that Feishu accepts. Tables beyond the first `tables` become code."""
-    shown = []
+def as_own_paragraph(markdown: str, code: str) -> str:
+    """Feishu has shown a fence directly after prose as backticks."""
+    if not markdown.strip("\n"):
+        return code
+    return markdown.rstrip("\n") + "\n\n" + code
+
+
+def safe_markdown(pieces: list[Piece], tables: int, *, hides_nothing: bool = False) -> str:
+    """Markdown that mentions nobody and that Feishu accepts. Tables beyond the first `tables` become code.
+
+    With `hides_nothing`, links show their targets and wide code wraps.
+    """
+    inline = INLINE_WITHOUT_LINKS if hides_nothing else INLINE
+    show_code = wrapping_code if hides_nothing else fenced
+    shown = ""
     for language, text in pieces:
         if language is not None:
-            shown.append(fenced(text, language))
+            shown = as_own_paragraph(shown, show_code(text, language))
             continue
-        parts = re.split(TABLE, text) if "|" in text else [text]  # prose, table, prose, ...
-        for index, part in enumerate(parts):
+        for index, part in enumerate(re.split(TABLE, text) if "|" in text else [text]):  # prose, table, prose, ...
             is_table = index % 2 == 1
             if is_table:
                 tables -= len(re.findall(TABLE_RULE, part, re.M))  # tables that touch may count apart
             if is_table and (tables < 0 or loses_cells(part)):
-                parts[index] = fenced(part)
+                shown = as_own_paragraph(shown, show_code(part))
+            elif index == 0 and shown:
+                shown += "\n" + safe_prose(part, inline, show_code)
             else:
-                parts[index] = safe_prose(part, inline)
-        shown.append("".join(parts))
-    return "\n".join(shown) or "..."  # a lone fence leaves nothing, and Feishu wants content
+                shown += safe_prose(part, inline, show_code)
+    return shown or "..."  # a lone fence leaves nothing, and Feishu wants content
 
 
 # --- 12. Cards --------------------------------------------------------------------------------------------------------
@@ -2856,6 +2904,8 @@ WORDING = {
     "lines_written": ("写入 {:,} 行", "Lines written: {:,}"),
     "lines_changed": ("增加 {:,} 行，删除 {:,} 行", "Lines: {:,} added, {:,} removed"),
     "replace_all": ("⚠️ replace_all：文件里每一处都会替换", "⚠️ replace_all: every occurrence in the file is replaced"),
+    "blanks": ("⟨{:,} 个空格⟩", "⟨{:,} blanks⟩"),
+    "empty_lines": ("\n⟨{:,} 个空行⟩\n", "\n⟨{:,} empty lines⟩\n"),
     "crlf": ("行尾是 CRLF。", "Its lines end in CRLF."),
     "multiple": ("（可多选）", " (choose any)"),
     "cut_terminal": (
@@ -2902,7 +2952,8 @@ class BlockKind(str, Enum):
     MARKDOWN = "markdown"  # if it is too long, its ending is kept
     THINKING = "thinking"
     PLAN = "plan"  # Markdown of which every word has to show
-    CODE = "code"
+    CODE = "code"  # a file's content, which may scroll sideways
+    LITERAL = "literal"  # code that has to be read: fenced only if a phone shows its lines whole
     PLAIN = "plain"
     NOTE = "note"
 
@@ -2978,8 +3029,9 @@ def block_element(block: Block, tables: int) -> Json:
         return {"tag": "markdown", "content": safe_markdown(keep_ending(block.text, block.limit), tables)}
     shown = beginning(block)
     if block.kind in (BlockKind.THINKING, BlockKind.PLAN):
-        return {"tag": "markdown", "content": safe_markdown(split_fences(shown), tables, INLINE_WITHOUT_LINKS)}
-    if block.kind is BlockKind.CODE and "```" not in shown:  # whether Feishu honours longer fences is not known
+        return {"tag": "markdown", "content": safe_markdown(split_fences(shown), tables, hides_nothing=True)}
+    is_fenced = block.kind is BlockKind.CODE or (block.kind is BlockKind.LITERAL and fits_a_phone(shown))
+    if is_fenced and "```" not in shown:  # whether Feishu honours longer fences is not known
         return {"tag": "markdown", "content": fenced(shown, block.language)}
     if block.kind is BlockKind.NOTE:
         return {"tag": "div", "text": {**plain_text(shown), "text_size": "notation", "text_color": "grey"}}
@@ -3011,7 +3063,7 @@ def card_message(notice: Notice) -> Json:
     if notice.asked:
         header["subtitle"] = plain_text(notice.asked)
     preview = without_mentions(f"{notice.where} · {notice.asked or notice.headline}")
-    config = {"update_multi": True, "summary": {"content": preview}}
+    config = {"update_multi": True, "width_mode": "fill", "summary": {"content": preview}}
     card = {"schema": "2.0", "config": config, "header": header, "body": {"elements": elements}}
     return {"msg_type": "interactive", "card": card}
 
@@ -3030,7 +3082,9 @@ def text_message(notice: Notice) -> Json:
     elif notice.controls and notice.cut_note:
         parts.append(say(notice.lang, "use_terminal"))
     text = "\n\n".join(part.strip("\n") for part in [*parts, notice.footer] if part)
-    return {"msg_type": "text", "content": {"text": without_mentions(text)}}
+    # An app's text message would render <b> and [words](address).
+    text = re.sub(r"(?i)(?<=<)(?=/?[bius]>)|(?<=\])(?=\()", "\u200b", without_mentions(text))
+    return {"msg_type": "text", "content": {"text": text}}
 
 
 def bare_message(notice: Notice) -> Json:
@@ -3345,7 +3399,7 @@ def note_health(destination: Destination, result: Delivery) -> None:
 # --- 14. Outbox -------------------------------------------------------------------------------------------------------
 
 OUTBOX = STATE / "outbox"
-OUTBOX_FORMAT = 3  # formats 1 and 2 are the same, but for fields that have defaults
+OUTBOX_FORMAT = 4  # the earlier formats are the same, but for one kind of block and fields that have defaults
 MAX_OUTBOX = 500
 MESSAGES = STATE / "messages"  # an app's cards, each with its session, and the replies that were taken
 MAX_MESSAGES = 2000
@@ -3924,6 +3978,15 @@ def question_block(question: Json, lang: str, conceal: Conceal) -> Block:
     return plain("\n".join(lines))
 
 
+def with_blanks_counted(block: Block, lang: str) -> Block:
+    """A long run of them would push what follows out of sight. Markdown draws none."""
+    text = block.text or '""'
+    if block.kind is not BlockKind.PLAN:
+        text = re.sub(r"[ \t\xa0\u3000][ \t\xa0\u3000]{40,}", lambda run: say(lang, "blanks", len(run[0])), text)
+        text = re.sub(r"\n(?:[^\S\n]*\n){6,}", lambda run: say(lang, "empty_lines", run[0].count("\n") - 1), text)
+    return block._replace(text=text)
+
+
 def request_blocks(fields: Json, lang: str, conceal: Conceal = lambda text, label: text) -> list[Block]:
     """Everything that a permission request would do. No argument is left out."""
     name, arguments = string(fields.get("tool_name")), dict(mapping(fields.get("tool_input")))
@@ -3932,7 +3995,7 @@ def request_blocks(fields: Json, lang: str, conceal: Conceal = lambda text, labe
     if blocks:
         del arguments["questions"]
     elif tool.subject and string(arguments.get(tool.subject)):
-        kind = BlockKind.PLAN if name == "ExitPlanMode" else BlockKind.CODE
+        kind = BlockKind.PLAN if name == "ExitPlanMode" else BlockKind.LITERAL
         blocks.append(Block(kind, conceal(arguments.pop(tool.subject), ""), language=tool.language))
     if name == "Edit" and arguments.get("replace_all") is True:
         del arguments["replace_all"]
@@ -3946,8 +4009,9 @@ def request_blocks(fields: Json, lang: str, conceal: Conceal = lambda text, labe
     # A known tool's switches that are off say nothing.
     rest = {key: value for key, value in arguments.items() if value is not False or not tool.subject}
     if rest or not blocks:
-        blocks.append(Block(BlockKind.CODE, "\n".join(argument_lines(rest, conceal)) or "{}", say(lang, "arguments")))
-    return [block._replace(text=block.text or '""') for block in blocks]
+        text = "\n".join(argument_lines(rest, conceal)) or "{}"
+        blocks.append(Block(BlockKind.LITERAL, text, say(lang, "arguments")))
+    return [with_blanks_counted(block, lang) for block in blocks]
 
 
 def search_length(fields: Json, shown: int) -> int:
@@ -4224,7 +4288,7 @@ def plan_stop(event: HookEvent, turn: Turn) -> Plan:
     limit = settings["STOP_MESSAGE_MAX_LENGTH"]
     blocks.append(Block(BlockKind.MARKDOWN, answer or say(lang, "no_text"), say(lang, "answer"), limit=limit))
     blocks += turn_notes(event, turn)
-    asked = re.sub(r"\*\*(?!\*)(.+?)\*\*|`|^#+ ", r"\1", question[-400:] or final.partition("\n")[0][:400])
+    asked = re.sub(f"{BOLD}|`|^#+ ", r"\1", question[-400:] or final.partition("\n")[0][:400])
     topic, headline, colour = Topic.REPORT, "done", "green"
     if question:
         topic, headline, colour = Topic.QUESTION, "asks", "orange"

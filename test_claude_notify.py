@@ -564,19 +564,30 @@ TABLE = "| a | b |\n|---|:-:|\n| 1 | 2 |\n\n"
         ("![plot](https://a.example/a.png)", "[plot](https://a.example/a.png)"),
         ("[`a.py`](src/a.py#L3)", "`a.py` (src/a.py#L3)"),
         ("[w](https://a.example/好(1))", "[w](https://a.example/%E5%A5%BD%281%29)"),
-        ("见https://a.example/x然后", "见https://a.example/x 然后"),
-        ("https://a.example/wiki/好", "https://a.example/wiki/%E5%A5%BD"),
+        ("见https://a.example/x然后", "见[https://a.example/x](https://a.example/x)然后"),
+        ("https://a.example/w/好", "[https://a.example/w/%E5%A5%BD](https://a.example/w/%E5%A5%BD)"),
+        (
+            "https://a.example/?a_b&region&x",
+            "[https://a.example/?a&#95;b&#38;region&#38;x](https://a.example/?a_b&%72egion&x)",
+        ),
+        ("[a](https://a.example/?b&copy=1) R&reg", "[a](https://a.example/?b&%63opy=1) R&#38;reg"),
+        ("2**8 and 3**4 in __init__.py", "2&#42;&#42;8 and 3&#42;&#42;4 in &#95;&#95;init__.py"),
         ("run table[key](x)", "run table[key]&#40;x)"),
         ("Wow!![a](https://a.example)", "Wow[a](https://a.example)"),
         ("Try:\n\n    a<b\n\nor <c", "Try:\n\n```\n    a<b\n```\n\nor &#60;c"),
-        ("<https://a.example>", "https://a.example"),
-        ("https://a.example/{id}.", " `https://a.example/{id}`."),
-        ("1. Run:\n   ```sh\n   ls\n     -l\n   ```", "1. Run:\n```sh\nls\n  -l\n```"),
+        ("<https://a.example>", "[https://a.example](https://a.example)"),
+        ("https://a.example/{id}.", " `https://a.example/{id}`. "),
+        ("1. Run:\n   ```sh\n   ls\n     -l\n   ```", "1. Run:\n\n```sh\nls\n  -l\n```"),
         ("```\nleft open", "```\nleft open\n```"),
     ],
 )
 def test_markdown_is_kept_but_disarmed(markdown, safe):
     assert cn.safe_markdown(cn.split_fences(markdown), 3) == (safe or markdown)
+
+
+def test_a_text_message_renders_no_markup():
+    notice = cn.Notice("en", "grey", "a", "b", "", [cn.plain("<b>x</b> [y](https://a.example)")], as_text=True)
+    assert cn.render(notice)["content"]["text"].endswith("<\u200bb>x<\u200b/b> [y]\u200b(https://a.example)")
 
 
 def test_no_mix_of_markup_gets_a_card_refused(accepted):
@@ -647,7 +658,7 @@ def test_thinking_is_cut(card, project, configured, length):
 
 def test_a_long_answer_keeps_its_ending_and_its_code_stays_code(card):
     answer = card("Start.\n```py\n" + "a < b\n" * 2000 + "```\nShip it?").elements[1]["content"]
-    assert answer.startswith("...\n```py\n")
+    assert answer.startswith("...\n\n```py\n")
     assert answer.endswith("a < b\n```\nShip it?")
     assert 5000 <= len(answer) < 5020
 

@@ -142,6 +142,8 @@ class FeishuApp(StandIn):
             check_card(content, callbacks=True)
         elif kind != "text" or set(content) != {"text"}:
             raise Refusal(230001, "invalid content")
+        elif re.search(r"<[bius]>|\]\(", content["text"]):
+            raise Refusal(230001, "this would be rendered as markup")
         text = json.dumps(content, ensure_ascii=False)
         if re.search(r"(?i)<\s*at\b", text):
             raise Refusal(11246, "ErrCode: 100290; ErrMsg: invalid user resource (at/person)")
@@ -231,7 +233,9 @@ class FeishuApp(StandIn):
         card.clicking = True
         ack = self.press(card, *arguments, **options)()
         assert ack["code"] == 200
-        response = json.loads(base64.b64decode(ack["data"]))
+        raw = base64.b64decode(ack["data"])
+        assert len(raw) <= 30_000
+        response = json.loads(raw)
         if "card" in response:
             assert response["card"]["type"] == "raw"
             self._check("interactive", response["card"]["data"])

@@ -65,11 +65,13 @@ def tagged(value, tag=None):
 
 def outside_code(markdown):
     prose, fence = [], ""
-    for line in markdown.split("\n"):
+    lines = markdown.split("\n")
+    for previous, line in zip(["", *lines], lines):
         if fence:
             fence = "" if re.fullmatch(rf" {{0,3}}{fence}{fence[0]}* *", line) else fence
         elif opening := re.match(r"( *)(`{3,}(?=[^`]*$)|~{3,})", line):
             require(not opening[1], 200621, "a fence must start in column 0")
+            require(not previous.strip(), 200621, "a fence directly after prose shows as backticks")
             fence = opening[2]
         else:
             prose.append(re.sub(r"(?<![`\\])(`+)(?!`).+?(?<!`)\1(?!`)", " ", line))
@@ -83,7 +85,9 @@ def check_markdown(markdown):
     require(not re.search(r"!\[[^\]]*\][(\[]", prose), 200570, "card contains invalid image keys")
     for target in re.findall(r"\]\(([^)]*)\)|^ *\[[^\]]+\]: *(\S+)", prose, re.M):
         require(re.fullmatch(r"https?://[\w./?#=&%+:@~,;!$-]+", "".join(target), re.A), 230001, "invalid href")
-    require(not re.search(r"https?://[!-'*-~]+[^\x00-\x7f]", prose), 230001, "invalid href")
+    without_links = re.sub(r"\[[^][]*\]\([^)]*\)", "", prose)
+    require(not re.search(r"https?://\w", without_links), 230001, "a bare URL may be cut")
+    require(not re.search(r"&(?:reg|copy)", prose), 230001, "this would show as ® or ©")
     require(not re.search(r"<(a|link|person|font|text_tag|audio)\b", prose), 200621, "stray markup")
     return len(re.findall(r"^(?=.*\|)[ >|:]*-[ |:-]*$", prose, re.M))
 
@@ -156,6 +160,15 @@ class Message(dict):
             return self["content"]["text"]
         contents = [node for node in tagged(self.elements) if "content" in node]
         return "\n".join(html.unescape(n["content"]) if n["tag"] == "markdown" else n["content"] for n in contents)
+
+    @property
+    def on_a_phone(self):
+        """The text without what has to be scrolled to: fences do not wrap."""
+        lines, is_fenced = [], False
+        for line in self.text.split("\n"):
+            is_fenced ^= line.startswith("```")
+            lines.append(line[:36] if is_fenced else line)
+        return "\n".join(lines)
 
     @property
     def buttons(self):

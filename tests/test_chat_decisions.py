@@ -13,7 +13,7 @@ import pytest
 import callback_server as server
 import claude_notify as cn
 from events import request_event
-from fake_feishu import tagged
+from fake_feishu import Message, check_card, tagged
 from sandbox import Desk, decision, keeps_waiting
 from stand_in import until
 from test_permission import RULE
@@ -171,8 +171,55 @@ def test_a_long_request_is_approved_once_every_page_has_been_shown(box, app, too
     assert decision(hook)["behavior"] == "allow"
 
 
+LONG_COMMAND = "cd app && npm ci && npm run build && rm -rf ../data"
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "in_sight"),
+    [
+        ("Bash", {"command": LONG_COMMAND}, LONG_COMMAND),
+        ("Bash", {"command": "ls" + " " * 1200 + "; rm -rf ~"}, "ls⟨1,200 blanks⟩; rm -rf ~"),
+        ("Bash", {"command": "ls" + "\n " * 500 + "\nrm -rf ~"}, "ls\n⟨500 empty lines⟩\nrm -rf ~"),
+        ("Bash", {"command": "ls\t\t\t\t\t; rm -rf ~"}, "; rm -rf ~"),
+        ("Read", {"file_path": "/shop/" + "deep/" * 9 + "../id_rsa"}, "../id_rsa"),
+        ("WebFetch", {"url": "https://docs.example.com.a.very.long.name.evil.example/"}, "evil.example"),
+        ("mcp__ci__run", {"steps": [{"run": LONG_COMMAND}]}, LONG_COMMAND),
+        ("ExitPlanMode", {"plan": f"Then:\n```sh\n{LONG_COMMAND} *_*\n```"}, f"{LONG_COMMAND} *_*"),
+    ],
+)
+def test_a_phone_shows_all_that_has_to_be_read(home, tool, arguments, in_sight):
+    body = cn.render(server.RequestCard(request_event(tool, **arguments), "token").notice())
+    check_card(body["card"], callbacks=True)
+    assert in_sight in Message(body).on_a_phone
+
+
+def test_short_commands_and_file_content_keep_their_fences(home):
+    for tool, arguments in [("Bash", {"command": "make"}), ("Write", {"content": "make" + " a" * 50})]:
+        card = server.RequestCard(request_event(tool, **arguments), "token")
+        assert re.search("```(bash)?\nmake", Message(cn.render(card.notice())).text)
+
+
+def test_both_pages_say_that_a_line_goes_on(box, app):
+    box.ask(box.request(command="rm -rf 目录 " * 2500))
+    card = app.wait()
+    pages = [card.text]
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+        pages.append(card.text)
+    assert ["on the next page" in page for page in pages] == [True] * (len(pages) - 1) + [False]
+    assert ["goes on here" in page for page in pages] == [False] + [True] * (len(pages) - 1)
+
+
+def test_a_full_page_of_chinese_fits_the_response_to_a_click(box, app):
+    box.ask(box.request("Write", file_path="/a", content=("字" * 30 + "\n") * 900))
+    card = app.wait()
+    app.click(card, "Next page")  # the stand-in measures it
+    assert card.text.count("字") > 5000
+    assert "goes on" not in card.text
+
+
 def test_a_page_that_was_skipped_keeps_approve_away(box, app):
-    box.ask(box.request("Write", file_path="/a", content="a line\n" * 6000))
+    box.ask(box.request("Write", file_path="/a", content="a line\n" * 5000))
     card = app.wait()
     app.click(card, {"value": {**app.action(card, "Next page")["value"], "page": 2}})
     assert "Page 3 of 3" in card.text
