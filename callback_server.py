@@ -126,11 +126,17 @@ WORDING = {
     ),
     "local_links": ("按钮链接只能在这台电脑（{}）上打开。", "These links open on this computer ({}) only."),
     "dead_links": ("链接打不开时，请查看终端。", "If a link does not open, check the terminal."),
-    "reason": ("理由（可选，Claude 会收到）", "Reason (optional; Claude receives it)"),
-    "feedback": ("修改意见（Claude 会收到）", "Feedback (Claude receives it)"),
+    "reason": ("理由（可选）", "Reason (optional)"),
+    "feedback": ("修改意见", "Feedback"),
+    "sent_only_with": ("填写的内容只随「{}」发给 Claude", 'Claude gets what you write only with "{}"'),
+    "unsent": ("这个按钮不会发送你填写的文字。", "This will not send what you wrote."),
+    "see_grants": ("先看它还会授予什么 ↓", "See what it grants ↓"),
+    "question_number": ("第 {} 题，共 {} 题", "Question {} of {}"),
+    "none_of_these": ("都不选", "None of these"),
+    "send_anyway": ("跳过没答的，直接发送", "Send anyway"),
     "own_words": ("或者自己写", "Or in your own words"),
     "unanswered": ("请至少回答一个问题。", "Answer at least one question."),
-    "left_open": ("还没有回答：{}。再按一次就这样发送。", "Not answered: {}. Press again to send it like this."),
+    "left_open": ("还没有回答：{}", "Not answered: {}"),
     "confirm_again": ("请再确认一次。", "Please confirm once more."),
     "passcode": ("输入口令", "Enter the passcode"),
     "passcode_help": (
@@ -448,7 +454,7 @@ def same(given: str, expected: str) -> bool:
 
 # --- 3. Decisions -----------------------------------------------------------------------------------------------------
 
-Form = dict[str, list[str]]  # `reason`; and for question N, `qN` (the indexes of options) and `textN`
+Form = dict[str, list[str]]  # `reason`; `anyway`; and for question N, `qN` (the indexes of options) and `textN`
 
 SCOPES = {
     "session": "for_session",
@@ -555,6 +561,21 @@ def chosen_answers(questions: list[Json], form: Form) -> dict[int, str]:
         if chosen:
             answers[number] = ", ".join(chosen)
     return answers
+
+
+def missing_answers(fields: Json, action: Action, form: Form, lang: str) -> str:
+    """What to say instead of sending a form. Only "Send anyway" sends one with open questions."""
+    questions = core.questions_of(fields)
+    if action is not Action.ALLOW or not questions:
+        return ""
+    answers = chosen_answers(questions, form)
+    if not answers:
+        return say(lang, "unanswered")
+    left_open = [question for number, question in enumerate(questions) if number not in answers]
+    if not left_open or "anyway" in form:
+        return ""
+    names = [core.short_line(string(question.get("question")), 40) for question in left_open]
+    return say(lang, "left_open", core.listing(names, 4))
 
 
 def decision_for(fields: Json, action: Action, form: Form) -> Json:
@@ -832,8 +853,17 @@ def with_links(event: HookEvent, page: str, token: str) -> Notice:
     return notice._replace(cut_note=say(lang, "cut"), buttons=tuple(links), controls=tuple(button_rows(buttons)))
 
 
-def text_input(name: str, hint: str) -> Json:
-    return {"tag": "input", "name": name, "placeholder": core.plain_text(hint), "width": "fill"}
+def text_input(name: str, hint: str, label: str = "") -> Json:
+    field = {"tag": "input", "name": name, "placeholder": core.plain_text(hint), "width": "fill"}
+    if label:
+        field["label"] = core.plain_text(label)
+    return field
+
+
+def submit_button(label: str, value: dict[str, str], style: str = "default") -> Json:
+    """Its value stands in it three times, since Feishu has been seen to drop it, and to refuse a button without it."""
+    name = "_".join(word for pair in value.items() for word in pair)
+    return {**callback_button(label, value, style), "name": name, "value": value, "form_action_type": "submit"}
 
 
 class RequestCard:
@@ -885,12 +915,8 @@ class RequestCard:
             self._index = index
             self._seen.add(index)
 
-    def _button(self, action: Action, *, submits: bool = False) -> Json:
-        value = {"id": self._token, "action": action.value}
-        element = callback_button(self._actions[action], value, action_style(action))
-        if submits:  # the name says it all again, since Feishu has been seen to drop a submit button's value
-            element.update(name=f"{action.value}_{self._token}", form_action_type="submit")
-        return element
+    def _button(self, action: Action, make: Callable[[str, Json, str], Json] = callback_button) -> Json:
+        return make(self._actions[action], {"id": self._token, "action": action.value}, action_style(action))
 
     def _label(self, text: object) -> Json:
         line = core.short_line(string(text), 80) or "-"
@@ -899,7 +925,10 @@ class RequestCard:
         return core.plain_text(line)
 
     def _question_controls(self, number: int, question: Json, *, has_menu: bool) -> list[Json]:
-        controls = [{"tag": "div", "text": self._label(question.get("question"))}]
+        title, count = string(question.get("question")), len(core.questions_of(self._fields))
+        if count > 1:
+            title = f"{say(self._lang, 'question_number', number + 1, count)} · {title}"
+        controls = [{"tag": "div", "text": self._label(title)}]
         options = mappings(question.get("options"))
         if options and has_menu:
             menu: Json = {
@@ -912,8 +941,16 @@ class RequestCard:
                 ],
                 "width": "fill",
             }
+            if not question.get("multiSelect"):  # a choice cannot be taken back otherwise
+                menu["options"].append({"text": core.plain_text(say(self._lang, "none_of_these")), "value": "none"})
             controls.append(menu)
-        return [*controls, text_input(f"text{number}", say(self._lang, "own_words"))]
+        return [
+            *controls,
+            text_input(f"text{number}", say(self._lang, "own_words"), self._sent_only_with(Action.ALLOW)),
+        ]
+
+    def _sent_only_with(self, action: Action) -> str:
+        return say(self._lang, "sent_only_with", self._actions[action])
 
     def _approvals(self) -> list[Json]:
         """The fields have the names of the page's, and are read by the same code."""
@@ -923,11 +960,15 @@ class RequestCard:
         elements = []
         for number, question in enumerate(questions):
             elements += self._question_controls(number, question, has_menu=has_menu)
-        return [{"tag": "form", "name": "answers", "elements": [*elements, self._button(Action.ALLOW, submits=True)]}]
+        elements.append(self._button(Action.ALLOW, submit_button))
+        if len(questions) > 1:
+            value = {"id": self._token, "action": Action.ALLOW.value, "anyway": "1"}
+            elements.append(submit_button(say(self._lang, "send_anyway"), value))
+        return [{"tag": "form", "name": "answers", "elements": elements}]
 
     def _refusals(self) -> list[Json]:
-        reason = text_input("reason", reason_label(self._fields, self._lang))
-        form = {"tag": "form", "name": "refusal", "elements": [reason, self._button(Action.DENY, submits=True)]}
+        reason = text_input("reason", reason_label(self._fields, self._lang), self._sent_only_with(Action.DENY))
+        form = {"tag": "form", "name": "refusal", "elements": [reason, self._button(Action.DENY, submit_button)]}
         return [form, self._button(Action.INTERRUPT)]  # outside the form: Claude Code drops its reason
 
     def _notes(self) -> list[Block]:
@@ -1117,7 +1158,6 @@ class Request:
         self._entry: RequestEntry | None = None
         self._was_told = False  # whether the user has any message about it
         self._is_undeliverable = self._is_unsure = self._is_summoned = False
-        self._warned_of: list[int] = []
         self._statuses: list[str] = []  # of its session since it began
         self._quiet_until = 0.0
         self._hides_dialog = event.is_attended and bool(event.field("agent_id"))
@@ -1190,21 +1230,6 @@ class Request:
 
     # The user's side.
 
-    def missing_answers(self, action: Action, form: Form) -> str:
-        """What to say instead of sending. A form with open questions is sent on the second press."""
-        questions, lang = core.questions_of(self.event.fields), self.verdict.lang
-        if action is not Action.ALLOW or not questions:
-            return ""
-        answers = chosen_answers(questions, form)
-        if not answers:
-            return say(lang, "unanswered")
-        left_open = [number for number in range(len(questions)) if number not in answers]
-        if not left_open or left_open == self._warned_of:
-            return ""
-        self._warned_of = left_open
-        names = [core.short_line(string(questions[number].get("question")), 40) for number in left_open]
-        return say(lang, "left_open", core.listing(names, 4))
-
     def decide(self, action: Action, form: Form, patience: float, form_digest: str = "") -> bool:
         """True if this was the first answer, and Claude Code has it."""
         decision = decision_for(self.event.fields, action, form)
@@ -1217,6 +1242,7 @@ class Request:
                     decision.pop("interrupt", None)  # a late refusal is merely ignored
                 self.stage, self._is_unsure = Stage.DECIDED, is_unsure
                 self.verdict.choice, self.verdict.form_digest = Choice.of(self.event.fields, action, form), form_digest
+                self._store_last_state(Ending.UNSURE if is_unsure else Ending.ANSWERED)
                 output = {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
                 for hook in self._hooks:
                     hook.tell(f"print {json.dumps(output)}")
@@ -1240,7 +1266,7 @@ class Request:
             return new_card(self.card.notice())
         if not action or (action.approves and not self.card.can_be_approved()):
             return {**toast("error", say(lang, "not_offered")), **new_card(self.card.notice())}
-        if warning := self.missing_answers(action, form):
+        if warning := missing_answers(self.event.fields, action, form, lang):
             return toast("warning", warning)
         if self.decide(action, form, CLICK_SECONDS):
             response = toast("success", f"✓ {verdict.actions[action]}")
@@ -1284,6 +1310,11 @@ class Request:
     def _change_of_card(self, notice: Notice, message_id: str, file: core.OutboxFile) -> OutboxEntry:
         return OutboxEntry(notice, self.verdict.destination._replace(replaces=message_id), file)
 
+    def _store_last_state(self, ending: Ending) -> None:
+        """What its card is to say if no hook comes back after this server."""
+        if self.card and self.message_id:
+            self._change_of_card(self.closed_notice(ending), self.message_id, self._file).store(is_shown=True)
+
     def note_delivery(self, result: Delivery) -> None:
         with self._lock:
             self._was_told = self._was_told or result.outcome is Outcome.SENT
@@ -1297,8 +1328,7 @@ class Request:
                     self._outbox.add(self._change_of_card(moved, self.message_id, core.new_outbox_file()))
                 assert self._entry
                 self.message_id, self.shown_at = result.message_id, min(self.shown_at, self._entry.attempted_at)
-                last_state = self.closed_notice(Ending.STOPPED)
-                self._change_of_card(last_state, self.message_id, self._file).store(is_shown=True)
+                self._store_last_state(Ending.STOPPED)
             elif self.card or not (self._was_told or result.may_have_arrived):
                 self._is_undeliverable = not self.message_id
             if self.stage is Stage.HELD and not self._is_undeliverable:
@@ -1342,6 +1372,7 @@ class Request:
             self._make_card()
             self.stage, self._was_told, self.message_id = Stage.SHOWN, True, string(record.get("replaces"))
             self.shown_at = time.time()
+            self._store_last_state(Ending.STOPPED)
         else:
             self.store_fallback()
 
@@ -1519,18 +1550,32 @@ label { display: block; margin: .5rem 0 }
 .choice { background: var(--soft); padding: .7rem; border-radius: 8px } .choice small { display: block }
 textarea, input[type=password] { width: 100%; margin-top: .25rem; padding: .6rem; font: inherit; color: inherit;
   background: var(--back); border: 1px solid var(--dim); border-radius: 8px }
-button { width: 100%; margin: .5rem 0; padding: .85rem; font: inherit; font-weight: 600; color: #fff;
-  background: #1456f0; border: 0; border-radius: 8px; cursor: pointer }
+button, .jump { display: block; width: 100%; margin: .4rem 0; padding: .7rem .5rem; text-align: center;
+  font: 600 1rem/1.3 system-ui, sans-serif; color: #fff; background: #1456f0; border: 0; border-radius: 8px;
+  cursor: pointer }
 button.deny, button.interrupt { background: #c9302c }
-footer { position: sticky; bottom: 0; display: flex; flex-wrap: wrap; gap: 0 .4rem; padding-top: .3rem;
-  background: var(--back); border-top: 1px solid var(--dim) }
-footer > input { position: absolute; opacity: 0 }
-footer > label { margin: .2rem 0; padding: .45rem .6rem; border-radius: 8px; font-size: .875rem; color: var(--link) }
-footer > :checked + label { background: var(--soft); color: var(--text); font-weight: 600 }
-footer > :focus-visible + label { outline: 2px solid var(--link) }
-footer > div { display: none; order: 1; width: 100% } footer > :checked + label + div { display: block }
-footer p { width: 100%; max-height: 30vh; margin: .3rem 0; overflow-y: auto; font-size: .875rem }
+.jump, button.anyway { color: var(--link); background: var(--soft); text-decoration: none }
+.wide { overflow-x: auto } table { border-collapse: collapse; font-size: .875rem }
+th, td { min-width: 4em; padding: .3rem .5rem; border: 1px solid var(--dim); text-align: left; vertical-align: top }
+footer { position: sticky; bottom: 0; padding: .2rem 0; background: var(--back); border-top: 1px solid var(--dim) }
+nav { display: flex; gap: .2rem }
+nav label { flex: 1; display: grid; place-items: center; min-height: 44px; margin: 0; padding: .2rem;
+  border-radius: 8px; font-size: .8rem; line-height: 1.15; text-align: center; overflow-wrap: normal;
+  color: var(--link) }
+.row { display: flex; gap: .4rem; align-items: center } .row textarea { flex: 3; margin: 0; resize: none }
+.row button { flex: 2; padding: .5rem .2rem; min-height: 44px }
+.tab { position: fixed; top: 0; opacity: 0; pointer-events: none }
+.only, .unsent, [hidden] { display: none } .unsent { margin: .2rem 0 0; font-size: .8rem; line-height: 1.2 }
+form:has(#reason:not(:placeholder-shown)) .only:not(.deny) .unsent,
+form:has(fieldset textarea:not(:placeholder-shown)) .only:not(.allow) .unsent { display: block }
 """
+# The tabs are radio buttons, so switching needs no script and no new page.
+TAB_STYLE = """
+#NAME:checked ~ * .only.NAME { display: block }
+#NAME:checked ~ footer [for=NAME] { background: var(--soft); color: var(--text); font-weight: 600 }
+#NAME:focus-visible ~ footer [for=NAME] { outline: 2px solid var(--link) }
+"""
+STYLE += "".join(TAB_STYLE.replace("NAME", action.value) for action in Action)
 
 
 def passcode() -> str:
@@ -1577,15 +1622,35 @@ def columns_html(text: str) -> str:
     return f'<pre class="columns">\n{shown(text, prose=True)}</pre>'
 
 
+def inline_html(text: str) -> str:
+    """Bold and code. Everything else, links included, stays as it was written."""
+
+    def marked(found: re.Match[str]) -> str:
+        if found["code"]:
+            return f"<code>{found['code'][len(found['ticks']) : -len(found['ticks'])]}</code>"
+        return f"<strong>{re.sub(pattern, marked, found['bold'])}</strong>"
+
+    pattern = f"{core.INLINE_CODE}|{core.BOLD}"
+    return re.sub(pattern, marked, shown(text, prose=True))
+
+
 def prose_line_html(line: str) -> str:
-    """Headings, list items, bold and code. Everything else, links included, stays as it was written."""
-    text = re.sub(r"`([^`]+)`", r"<code>\1</code>", shown(line, prose=True))
-    text = re.sub(r"\*\*([^*<>]+)\*\*", r"<strong>\1</strong>", text)
-    if heading := re.match(r"#{1,6} +", text):
-        return f"<h2>{text[heading.end() :]}</h2>"
+    if heading := re.match(r"#{1,6} +", line):
+        return f"<h2>{inline_html(line[heading.end() :])}</h2>"
     if re.match(core.LIST_ITEM, line):
-        return f'<p class="item">{text}</p>'
-    return f"<p>{text}</p>"
+        return f'<p class="item">{inline_html(line)}</p>'
+    return f"<p>{inline_html(line)}</p>"
+
+
+def table_html(table: str) -> str:
+    """Every cell is kept, however many its row has. A bar inside code divides none."""
+    rows: list[str] = []
+    for line in table.split("\n"):
+        if not re.match(core.TABLE_RULE, line):
+            cells = re.findall(r"((?:`[^`]*`|\\\||[^|])*)\|", line.strip().removeprefix("|").removesuffix("|") + "|")
+            tag = "td" if rows else "th"
+            rows.append("".join(f"<{tag}>{inline_html(cell.strip())}</{tag}>" for cell in cells))
+    return f'<div class="wide"><table><tr>{"</tr><tr>".join(rows)}</tr></table></div>'
 
 
 def plan_html(markdown: str) -> str:
@@ -1596,7 +1661,7 @@ def plan_html(markdown: str) -> str:
             continue
         for index, part in enumerate(re.split(core.TABLE, text)):  # prose, table, prose, ...
             if index % 2:
-                parts.append(columns_html(part))
+                parts.append(table_html(part))
             else:
                 parts += [prose_line_html(line) for line in part.split("\n") if line.strip()]
     return f'<div class="plan">{"".join(parts)}</div>'
@@ -1614,19 +1679,20 @@ def block_html(block: Block) -> str:
     return f"{paragraph(block.label, 'note')}<pre>\n{text}</pre>"
 
 
-def text_area(name: str, label: str, form: Form) -> str:
-    typed = html.escape(typed_text(form, name))
-    return f'<label>{shown(label)}<textarea name="{name}" rows="2">{typed}</textarea></label>'
+def text_area(name: str, hint: str, form: Form, rows: int) -> str:
+    attributes = f'id="{name}" name="{name}" rows="{rows}" placeholder="{shown(hint)}" aria-label="{shown(hint)}"'
+    return f"<textarea {attributes}>{html.escape(typed_text(form, name))}</textarea>"
 
 
 def checked(is_checked: bool) -> str:
     return " checked" if is_checked else ""
 
 
-def question_html(number: int, question: Json, lang: str, form: Form) -> str:
+def question_html(number: int, count: int, question: Json, lang: str, form: Form) -> str:
     kind = "checkbox" if question.get("multiSelect") else "radio"
     parts = [f"<legend>{shown(question.get('question'), prose=True)}</legend>"]
-    parts.append(paragraph(string(question.get("header")), "note", prose=True))
+    notes = [say(lang, "question_number", number + 1, count) if count > 1 else "", string(question.get("header"))]
+    parts.append(paragraph(" · ".join(filter(None, notes)), "note", prose=True))
     for index, option in enumerate(mappings(question.get("options"))):
         state = checked(str(index) in form.get(f"q{number}", []))
         parts.append(f'<label class="choice"><input type="{kind}" name="q{number}" value="{index}"{state}> ')
@@ -1635,26 +1701,36 @@ def question_html(number: int, question: Json, lang: str, form: Form) -> str:
         if preview := string(option.get("preview")):
             parts.append(columns_html(preview))
         parts.append("</label>")
-    return f"<fieldset>{''.join(parts)}{text_area(f'text{number}', say(lang, 'own_words'), form)}</fieldset>"
+    if kind == "radio" and question.get("options"):  # a tick cannot be taken back otherwise
+        parts.append(f'<label class="choice"><input type="radio" name="q{number}" value=""> ')
+        parts.append(f"{say(lang, 'none_of_these')}</label>")
+    return f"<fieldset>{''.join(parts)}{text_area(f'text{number}', say(lang, 'own_words'), form, 2)}</fieldset>"
 
 
-def actions_html(request: Request, chosen: Action, form: Form) -> str:
-    """A bar that stays on the screen. Its tabs are radio buttons, so switching needs no script and no new page."""
-    fields, lang, parts = request.event.fields, request.verdict.lang, []
-    extras = {
-        Action.ALWAYS: "".join(map(block_html, grant_blocks(fields, lang))),
-        Action.DENY: text_area("reason", reason_label(fields, lang), form),
-    }
-    if is_plan(fields):
-        extras[Action.ALLOW] = paragraph(say(lang, "mode_after_plan"))
+def actions_html(request: Request, form: Form) -> str:
+    """The grants, each beside the only button that gives it; then a bar that stays on the screen."""
+    fields, lang = request.event.fields, request.verdict.lang
+    unsent = paragraph(say(lang, "unsent"), "unsent error")
+    grants, tabs, panels = [], [], []
     for action, label in request.verdict.actions.items():
         name = action.value
-        parts += [
-            f'<input type="radio" name="action" id="{name}" value="{name}"{checked(action is chosen)}>',
-            f'<label for="{name}">{shown(label)}</label>',
-            f'<div>{extras.get(action, "")}<button type="submit" class="{name}">{shown(label)}</button></div>',
-        ]
-    return "".join(parts)
+        control = f'<button type="submit" class="{name}">{shown(label)}</button>'
+        if action is Action.ALWAYS:
+            grants += [*map(block_html, grant_blocks(fields, lang)), f'<div class="only {name}">{control}</div>']
+            control = f'<a class="jump" href="#grants">{say(lang, "see_grants")}</a>'
+        if action is Action.DENY:
+            control = f'<div class="row">{text_area("reason", reason_label(fields, lang), form, 1)}{control}</div>'
+        tabs.append(f'<label for="{name}">{shown(label)}</label>')
+        panels.append(f'<div class="only {name}">{unsent}{control}</div>')
+    return f'<div id="grants">{"".join(grants)}</div><footer><nav>{"".join(tabs)}</nav>{"".join(panels)}</footer>'
+
+
+def warning_html(warning: str, lang: str, *, may_send: bool) -> str:
+    """At the top, far from the button that was just pressed, so that a double tap does not send the form."""
+    if not may_send:
+        return paragraph(warning, "error")
+    anyway = f'<button type="submit" name="anyway" value="1" class="anyway">{say(lang, "send_anyway")}</button>'
+    return f'<div><div class="only allow">{paragraph(warning, "error")}{anyway}</div></div>'
 
 
 def request_page(request: Request, action: Action, form: Form, error: str = "") -> str:
@@ -1671,11 +1747,18 @@ def request_page(request: Request, action: Action, form: Form, error: str = "") 
         title,
         f'<form method="post" action="{action.value}?id={request.token}">',
         f'<input type="hidden" name="key" value="{request.form_key}">',
+        '<button type="submit" disabled hidden></button>',  # Enter sends nothing
+        *(
+            f'<input class="tab" type="radio" name="action" id="{each.value}" value="{each.value}"'
+            f"{checked(each is action)}>"
+            for each in request.verdict.actions
+        ),
+        warning_html(error, lang, may_send=bool(error) and 0 < len(chosen_answers(questions, form)) < len(questions)),
         paragraph("\n".join(filter(None, context)), "note"),
         *map(block_html, core.lead_in(event)),
-        *(question_html(number, question, lang, form) for number, question in enumerate(questions)),
+        *(question_html(number, len(questions), question, lang, form) for number, question in enumerate(questions)),
         *map(block_html, core.request_blocks(event.fields, lang)[len(questions) :]),
-        f"<footer>{paragraph(error, 'error')}{actions_html(request, action, form)}</footer></form>",
+        f"{actions_html(request, form)}</form>",
     )
 
 
@@ -1725,7 +1808,7 @@ def submit_page(request: Request | None, verdict: Verdict, action: Action, form:
     if request and request.stage in (Stage.HELD, Stage.SHOWN):
         if not same(typed_text(form, "key"), request.form_key):
             return PageResponse(403, request_page(request, action, form, say(verdict.lang, "confirm_again")))
-        if warning := request.missing_answers(action, form):
+        if warning := missing_answers(request.event.fields, action, form, verdict.lang):
             return PageResponse(400, request_page(request, action, form, warning))
         request.decide(action, form, 0, form_digest)
     location = f"{action.value}?id={token}"
@@ -3808,9 +3891,9 @@ FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input me
 
 def clicked(action: Json) -> tuple[Json, Form]:
     """A click's value, and its form's fields."""
-    name, _, token = string(action.get("name")).partition("_")
-    value = mapping(action.get("value")) or {"action": name, "id": token}
-    form = {}
+    words = string(action.get("name")).split("_")
+    value = mapping(action.get("value")) or dict(zip(words[::2], words[1::2]))
+    form = {"anyway": ["1"]} if "anyway" in value else {}
     for field, given in mapping(action.get("form_value")).items():
         if field.startswith("q") and isinstance(given, str):  # a multiple choice may come as JSON in a string
             given = re.findall("[0-9]+", given)
@@ -4745,6 +4828,12 @@ class Server(socketserver.ThreadingUnixStreamServer):
                     pipe.write(json.dumps({"do": "listen", "sessions": sessions}).encode())
         self._exit()
 
+    def leave(self) -> NoReturn:
+        """Hooks that wait start the next server, as they do after a kill."""
+        self._stop_listening()
+        self._finish_sends()
+        self._exit()
+
     def stop(self) -> NoReturn:
         """Leave waiting requests to the terminal, and tell those who wait for a reply to run."""
         self._stop_listening()
@@ -4791,8 +4880,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
         core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
     def run(self, *, leaves_when_idle: bool) -> NoReturn:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: start_thread(self.stop))
+        signal.signal(signal.SIGINT, lambda *_: start_thread(self.stop))
+        signal.signal(signal.SIGTERM, lambda *_: start_thread(self.leave))
         start_thread(self.serve_forever, core.DAY)  # it ends with the process, so need not wake to check
         time.sleep(min(REGISTER_SECONDS, TICK_SECONDS))
         while True:
@@ -4803,9 +4892,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
                 self.hand_over(core.SERVER_SCRIPT)
             run_logged(self._tidy)
             if leaves_when_idle and not self._is_needed():
-                self._stop_listening()
-                self._finish_sends()
-                self._exit()
+                self.leave()
             time.sleep(TICK_SECONDS)
 
 

@@ -229,7 +229,7 @@ def converse(connection: _socket.socket, envelope: dict[str, object], seconds: f
     """Hand the server an event and do as it says. Returns its last word, or nothing if it died first."""
     payload = marshal.dumps(envelope, 4)  # `json` takes too long to import
     sender = f'"protocol":{PROTOCOL},"version":"{__version__}","script":"{os.fsencode(SCRIPT).hex()}"'
-    unread = bytearray()
+    unread, if_it_dies, is_request = bytearray(), b"", sys.argv[1:] != ["--bridge"]
     try:
         connection.settimeout(seconds)
         connection.sendall(f'{{"do":"event",{sender},"size":{len(payload)}}}\n'.encode() + payload)
@@ -241,11 +241,13 @@ def converse(connection: _socket.socket, envelope: dict[str, object], seconds: f
                 envelope["token"] = token  # with it, the next server finds our card
             elif word == b"print":
                 write_line(rest)
+                if is_request:  # it has one answer, and must never be asked about again
+                    if_it_dies, seconds = b"printed", HAND_OFF_SECONDS
                 connection.sendall(b"ok\n")
             else:
-                return word
+                return if_it_dies if word in (b"", b"work") and if_it_dies else word
     except OSError:
-        return b""
+        return if_it_dies
     finally:
         connection.close()
 
@@ -292,7 +294,10 @@ def run_as_hook() -> dict[str, object]:
     has_alert = os.path.exists(ALERT_FILE)
     is_request = b'"PermissionRequest"' in raw_event
     envelope = new_envelope(raw_event, fired, arguments, waits=is_request)
-    if forward(envelope, may_start=is_request) not in (b"done", b"gone"):
+    word = forward(envelope, may_start=is_request)
+    if word == b"printed":  # the server has died since, and the next one must close the card
+        start_worker(b'{"hook_event_name": "Wake"}', fired, "")
+    elif word not in (b"done", b"gone"):
         start_worker(raw_event, fired, arguments)
     if not has_alert:
         os._exit(0)  # an orderly shutdown takes milliseconds

@@ -25,7 +25,7 @@ PROPERTIES = {
     "column": ("", f"elements width weight background_style action {LAYOUT}"),
     "button": (
         "behaviors",
-        "text type size width icon disabled disabled_tips hover_tips confirm name form_action_type",
+        "text type size width icon disabled disabled_tips hover_tips confirm name value form_action_type",
     ),
     "form": ("name elements", LAYOUT),
     "input": ("", "name required placeholder default_value label input_type rows max_length width disabled"),
@@ -105,6 +105,7 @@ def check_forms(card):
     require(all(names) and len(set(names)) == len(names), 200530, "names in a form must be given, and differ")
     for form in forms:
         kinds = [button.get("form_action_type") for button in tagged(form, "button")]
+        require(all("value" in button for button in tagged(form, "button")), 200340, "a submit button needs a value")
         require("submit" in kinds and None not in kinds, 200621, "a form needs a submit button")
     for control in controls(card):
         in_form = control["tag"] == "multi_select_static" or "form_action_type" in control

@@ -1,5 +1,6 @@
 """A certificate and a proxy, for connections that look like those to the real Feishu."""
 
+import http.client
 import select
 import socket
 import ssl
@@ -39,3 +40,18 @@ class Proxy(StandIn):
             while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
                 other[ready].sendall(data)
         return None
+
+
+class Tunnel(StandIn):
+    """An https reverse proxy in front of a port on loopback."""
+
+    def __init__(self, tls, port):
+        super().__init__(tls)
+        self._port = port
+
+    def respond(self, handler, raw):
+        headers = {**handler.headers, "X-Forwarded-Proto": "https", "X-Forwarded-For": "127.0.0.1"}
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)
+        connection.request(handler.command, handler.path, raw, headers)
+        with connection.getresponse() as response:
+            return handler.reply(response.status, response.read(), response.getheaders())

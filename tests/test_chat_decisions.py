@@ -73,22 +73,25 @@ def test_questions(box, app):
     card = app.wait()
     assert [len(tagged(card, tag)) for tag in ("select_static", "multi_select_static")] == [2, 2]
     assert "a preview" in card.text
-    assert list(card.buttons) == ["Answer", "Decline to answer", "Deny and interrupt"]
+    assert list(card.buttons) == ["Answer", "Send anyway", "Decline to answer", "Deny and interrupt"]
+    assert "Question 2 of 4 · Q1?" in card.text
+    assert 'only with "Answer"' in card.text
     assert app.click(card, "Answer", q0=None, q1=[], text0="")["content"] == "Answer at least one question."
-    action = app.action(card, "Answer", q0="0", q1=["0", "2"], text1="D", q2='["1","2"]', q3="1", text3="neither")
+    action = app.action(card, "Answer", q0="0", q1=["0", "2"], text1="D", q2='["1","2"]', q3="none", text3="neither")
     del action["value"]
     app.click(card, action)
-    answers = {"Q0?": "A", "Q1?": "A, C, D", "Q2?": "B, b, C", "Q3?": "B, b, neither"}
+    answers = {"Q0?": "A", "Q1?": "A, C, D", "Q2?": "B, b, C", "Q3?": "neither"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
     assert (closed(card), "A, C, D" in card.text) == ("Answered", True)
 
 
-def test_a_form_with_open_questions_is_sent_on_the_second_press(box, app):
+def test_a_form_with_open_questions_is_sent_only_by_its_own_button(box, app):
     questions = [{"question": f"Q{n}?", "options": [{"label": "A"}], "multiSelect": True} for n in range(3)]
     hook = box.ask(box.request("AskUserQuestion", questions=questions))
-    assert "Not answered: Q1?; Q2?" in app.click(app.wait(), "Answer", q0=["0"])["content"]
+    for _ in range(2):
+        assert "Not answered: Q1?; Q2?" in app.click(app.wait(), "Answer", q0=["0"])["content"]
     assert keeps_waiting(hook)
-    app.click(app.wait(), "Answer", q0=["0"])
+    app.click(app.wait(), "Send anyway", q0=["0"])
     assert decision(hook)["updatedInput"]["answers"] == {"Q0?": "A"}
 
 
@@ -386,6 +389,18 @@ def test_a_hook_that_does_not_confirm(box, app):
     assert "has not confirmed" in app.click(card, "Approve")["content"]
     os.kill(hook.pid, signal.SIGCONT)
     assert (decision(hook), closed(card)) == ({"behavior": "allow"}, "Approved")
+
+
+def test_a_hook_that_has_printed_a_decision_never_asks_again(box, app):
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    box.settle()
+    os.kill(hook.pid, signal.SIGSTOP)
+    app.click(card, "Approve")
+    box.kill_server()
+    os.kill(hook.pid, signal.SIGCONT)
+    assert decision(hook) == {"behavior": "allow"}
+    assert closed(card) == "Approved"
 
 
 @pytest.mark.parametrize("how", ["stop", "uninstall", "reboot"])

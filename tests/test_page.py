@@ -1,6 +1,8 @@
 """The page that the buttons open."""
 
+import os
 import re
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +10,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import callback_server as server
 from browser import Browser, press
 from sandbox import decision
-from stand_in import free_port
+from stand_in import free_port, until
 from transcripts import append, started
 
 
@@ -83,9 +86,49 @@ def test_a_plan_is_formatted_and_a_preview_keeps_its_columns(box, feishu):
     page = Browser().open(feishu.wait().link("allow"))
     assert "<h2>步骤\u3000&lt;b&gt;</h2>" in page.source
     assert "- <strong>run</strong> <code>a&lt;b</code>" in page.source
-    assert [attributes.get("class") for attributes in page.find("pre")] == ["columns", None]
+    assert "<table><tr><th>a</th></tr></table>" in page.source
     box.ask(box.request("AskUserQuestion", questions=[{"question": "Q", "options": [{"preview": "+--+"}]}]))
     assert Browser().open(feishu.wait(2).link("allow")).find("pre") == [{"class": "columns"}]
+
+
+@pytest.mark.parametrize(
+    ("markdown", "shown"),
+    [
+        ("**Create `a.py`**", "<strong>Create <code>a.py</code></strong>"),
+        ("先**备份**再迁移", "先<strong>备份</strong>再迁移"),
+        ("`**a**` and ``a`b``", "<code>**a**</code> and <code>a`b</code>"),
+        ("2**8 and 3**4", None),
+        ("rm src/**/a and **/b, f(**x), g(**y)", None),
+        ("a | b\n--|--\n`x|y` | **z** | more", "<td><code>x|y</code></td><td><strong>z</strong></td><td>more</td>"),
+    ],
+)
+def test_no_character_of_a_plan_changes_its_meaning(markdown, shown):
+    assert (shown or markdown) in server.plan_html(markdown)
+
+
+def test_half_a_form_is_sent_only_by_a_control_of_its_own(box, feishu):
+    questions = [{"question": f"Q{n}?", "options": [{"label": "A"}]} for n in range(3)]
+    hook = box.ask(box.request("AskUserQuestion", questions=questions))
+    page = Browser().open(feishu.wait().link("allow"))
+    assert "第 2 题，共 3 题" in page.text
+    assert "直接发送" not in page.text
+    for _ in range(2):
+        warned = page.submit(q0="0")
+        assert "还没有回答：Q1?; Q2?" in warned.text
+    assert "直接发送" in warned.text
+    warned.submit(anyway="1")
+    assert decision(hook)["updatedInput"]["answers"] == {"Q0?": "A"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_open_page_outlives_a_server_that_is_killed(box, card, hook, number):
+    page = Browser().open(card.link("allow"))
+    box.settle()
+    os.kill(old := box.status()["pid"], number)
+    until(lambda: box.status().get("pid", old) != old and box.status()["pages"])
+    assert "请再确认一次" in page.submit().text
+    press(card, "allow")
+    assert decision(hook) == {"behavior": "allow"}
 
 
 def test_a_chat_requests_token_opens_no_page(box, feishu, app, card):

@@ -81,7 +81,7 @@ def test_questions(box, feishu):
     questions = [{"question": f"Q{n}?", "options": options, "multiSelect": n == 1} for n in range(4)]
     hook = box.ask(box.request("AskUserQuestion", questions=questions))
     page = Browser().open(feishu.wait().link("allow"))
-    assert [field["type"] for field in page.find("input")][1:7] == ["radio"] * 3 + ["checkbox"] * 3
+    assert [field["type"] for field in page.find("input")][4:11] == ["radio"] * 4 + ["checkbox"] * 3
     page = page.submit(q0="9")
     assert page.status == 400
     assert "至少回答一个" in page.text
@@ -89,7 +89,7 @@ def test_questions(box, feishu):
     assert "还没有回答：Q3?" in page.text
     assert "version 16" in page.text
     assert hook.poll() is None
-    assert "A, version 16" in page.submit(q1=["0", "2"], text1="D", text2="version 16").text
+    assert "A, version 16" in page.submit(q1=["0", "2"], text1="D", text2="version 16", anyway="1").text
     answers = {"Q0?": "B, b", "Q1?": "A, C, D", "Q2?": "A, version 16"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 import isolation
+from network import Tunnel, make_certificate
 from sandbox import decision
 from stand_in import until
 
 pytestmark = pytest.mark.isolated
-WIDTH = 360
+WIDTH, HEIGHT = 360, 640
 
 
 class Chromium:
@@ -23,13 +24,14 @@ class Chromium:
 
     def __init__(self, box, binary):
         flags = "--headless --disable-gpu --no-first-run --disable-background-networking --remote-debugging-pipe"
+        flags += " --ignore-certificate-errors"  # the tunnel's is made by the test
         flags += " --no-sandbox" * (os.geteuid() == 0)
         command = ["sh", "-c", f'exec "$0" {flags} --user-data-dir="$HOME/profile" 3<&0 4>&1 >/dev/null', binary]
         self._process = box.start(command, stderr=subprocess.DEVNULL)
         self._ids, self._buffer, self._session = itertools.count(1), b"", {}
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
-        self.call("Emulation.setDeviceMetricsOverride", width=WIDTH, height=740, deviceScaleFactor=1, mobile=True)
+        self.call("Emulation.setDeviceMetricsOverride", width=WIDTH, height=HEIGHT, deviceScaleFactor=1, mobile=True)
 
     def call(self, method, **params):
         message = {"id": next(self._ids), "method": method, "params": params, **self._session}
@@ -43,14 +45,35 @@ class Chromium:
                 return reply.get("result", {})
 
     def run(self, script):
-        return self.call("Runtime.evaluate", expression=script).get("result", {}).get("value")
+        return self.call("Runtime.evaluate", expression=script, returnByValue=True).get("result", {}).get("value")
 
     def open(self, url):
         self.call("Page.navigate", url=url)
         until(lambda: self.run("document.readyState == 'complete' && location.href") == url)
 
-    def submit(self, expecting):
-        self.run("[...document.querySelectorAll('button')].find(button => button.offsetParent).click()")
+    def box_of(self, selector):
+        """Of the first such element that is drawn."""
+        element = f"[...document.querySelectorAll({selector!r})].find(each => each.offsetParent)"
+        return self.run(f"{element}?.getBoundingClientRect().toJSON()")
+
+    def is_in_sight(self, selector):
+        box, bar = self.box_of(selector), self.box_of("footer")
+        return bool(box and bar) and box["top"] > -1 and box["bottom"] < bar["top"] + 1
+
+    def tap(self, selector, across=0.5, down=0.5):
+        """Whatever lies on top at that point gets it, as with a thumb."""
+        box = self.box_of(selector)
+        point = {"x": box["left"] + across * box["width"], "y": box["top"] + down * box["height"]}
+        assert 0 <= point["y"] < HEIGHT
+        for kind in ("mousePressed", "mouseReleased"):
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+
+    def type(self, selector, words):
+        self.run(f"document.querySelector({selector!r}).focus()")
+        self.call("Input.insertText", text=words)
+
+    def submit(self, expecting, selector="button"):
+        self.tap(selector)
         until(lambda: expecting in (self.run("document.body.innerText") or ""))
 
     def look(self, name):
@@ -58,6 +81,7 @@ class Chromium:
         for scheme in ("light", "dark"):
             self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
             assert self.run("document.documentElement.scrollWidth") == WIDTH
+            assert (self.box_of("footer") or {"height": 0})["height"] <= HEIGHT / 4
             backgrounds.add(self.run("getComputedStyle(document.body).backgroundColor"))
             if folder := os.environ.get("TEST_SCREENSHOTS"):
                 picture = self.call("Page.captureScreenshot")["data"]
@@ -70,64 +94,84 @@ class Chromium:
         self._process.wait(30)
 
 
-def test_the_page_fits_a_phone_and_its_forms_work(box, feishu):
-    chromium = Chromium(box, shutil.which("chromium"))
-    try:
-        mode = {"type": "setMode", "mode": "acceptEdits", "destination": "session"}
-        edit = {
-            "file_path": "/shop/" + "deep/" * 20 + "a.py",
-            "old_string": "a = 1\nb = 2",
-            "new_string": "a = 1\nb = 3",
-        }
-        hook = box.ask(box.request("Edit", [mode], **edit))
-        chromium.open(feishu.wait(1).link("always"))
-        chromium.look("edit")
-        chromium.submit("已收到")
-        chromium.look("done")
-        assert decision(hook)["updatedPermissions"] == [mode]
+@pytest.fixture
+def chromium(box):
+    if not isolation.is_isolated():  # the test is about to be run again, in a namespace
+        yield None
+        return
+    browser = Chromium(box, shutil.which("chromium"))
+    yield browser
+    browser.close()
 
-        options = [{"label": "Postgres", "description": "已有的集群"}, {"label": "SQLite", "description": "单文件"}]
-        hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "用哪个数据库？", "options": options}]))
-        chromium.open(feishu.wait(2).link("allow"))
-        chromium.run("document.querySelectorAll('.choice')[1].click()")
-        chromium.look("question")
-        chromium.submit("已收到")
-        assert decision(hook)["updatedInput"]["answers"] == {"用哪个数据库？": "SQLite"}
 
-        old = "\n".join(f"value_{number} = {number}" for number in range(300))
-        hook = box.ask(
-            box.request("Edit", [mode], file_path="/a.py", old_string=old, new_string=old.replace("= ", "= -"))
-        )
-        chromium.open(feishu.wait(3).link("allow"))
-        assert chromium.run("document.querySelector('button').getBoundingClientRect().bottom < innerHeight")
-        chromium.run("scrollTo(0, 3000); document.querySelector('[for=deny]').click()")
-        assert chromium.run("scrollY") == 3000
-        chromium.look("long-edit")
-        chromium.submit("已收到")
-        assert decision(hook)["behavior"] == "deny"
+MODE = {"type": "setMode", "mode": "acceptEdits", "destination": "session"}
 
-        plan = (
-            "# 迁移计划\n\n先备份，**再**迁移 `users` 表。\n\n1. 备份\n2. 迁移\n\n| 表 | 行数 |\n|---|---|\n| "
-            + "users" * 12
-            + " | 9 |"
-        )
-        hook = box.ask(box.request("ExitPlanMode", plan=plan))
-        chromium.open(feishu.wait(4).link("allow"))
-        chromium.look("plan")
 
-        box.configure(CALLBACK_SERVER_URL="https://tunnel.example", CALLBACK_SERVER_PORT=8787, NOTIFY_LANG="en")
+@pytest.mark.parametrize("lang", ["zh", "en"])
+def test_tabs_grants_and_typed_words(box, feishu, chromium, lang):
+    box.configure(NOTIFY_LANG=lang)
+    rules = [{"toolName": "Bash", "ruleContent": f"npm run task-{number} *"} for number in range(5)]
+    grants = [{"type": "addRules", "rules": rules, "behavior": "allow", "destination": "localSettings"}]
+    grants += [{"type": "addDirectories", "directories": ["/srv/shop/data"], "destination": "session"}, MODE]
+    old = "\n".join(f"value_{number} = {number}" for number in range(300))
+    hook = box.ask(box.request("Edit", grants, file_path="/a.py", old_string=old, new_string=old.replace("= ", "= -")))
+    chromium.open(feishu.wait().link("deny"))
+    chromium.run("scrollTo(0, 3000)")
+    chromium.type("#reason", "不要")
+    chromium.look(f"deny-{lang}")
+    assert not chromium.box_of(".unsent")
+    for action in ("interrupt", "always", "deny", "allow"):
+        for corner in ((0.1, 0.1), (0.9, 0.9)):
+            chromium.tap(f"[for={action}]", *corner)
+            assert chromium.run("document.forms[0].elements.action.value") == action
+    assert chromium.run("scrollY") == 3000
+    assert chromium.box_of(".unsent")
+    chromium.look(f"unsent-{lang}")
+    chromium.tap("[for=always]")
+    chromium.tap(".jump")
+    until(lambda: chromium.is_in_sight("#grants"))
+    chromium.look(f"grants-{lang}")
+    chromium.submit("✓")
+    assert decision(hook) == {"behavior": "allow", "updatedPermissions": grants}
+
+
+def test_questions_and_a_plan(box, feishu, chromium):
+    options = [{"label": "Postgres", "description": "已有的集群"}, {"label": "SQLite", "description": "单文件"}]
+    questions = [{"question": f"{name}用哪个数据库？", "options": options} for name in ("订单", "日志", "缓存")]
+    hook = box.ask(box.request("AskUserQuestion", questions=questions))
+    chromium.open(feishu.wait().link("allow"))
+    chromium.tap(".choice")
+    chromium.tap(".choice:has([value=''])")
+    chromium.type("#text0", "都不要，用 MySQL")
+    chromium.look("question")
+    for _ in range(2):
+        chromium.submit("还没有回答", "footer button")
+        until(lambda: chromium.run("document.readyState") == "complete" and chromium.is_in_sight(".anyway"))
+    chromium.look("half-answered")
+    chromium.submit("已收到", ".anyway")
+    assert decision(hook)["updatedInput"]["answers"] == {"订单用哪个数据库？": "都不要，用 MySQL"}
+
+    plan = "# 迁移计划\n\n**创建 `a.py`**，容量是 2**8 and 3**4。\n\n1. 备份\n2. 迁移\n\n| 表 | 行数 |\n|---|---|\n"
+    box.ask(box.request("ExitPlanMode", plan=f"{plan}| {'users' * 12} | 9 |\n| 订单 | 12 |"))
+    chromium.open(feishu.wait(2).link("deny"))
+    chromium.look("plan")
+    lefts = chromium.run("[...document.querySelectorAll('tr')].map(row => row.cells[1].offsetLeft)")
+    assert lefts == [lefts[0]] * 3
+
+
+def test_the_passcode_behind_an_https_tunnel(box, feishu, chromium):
+    with Tunnel(make_certificate(box.root)[0], 8787) as tunnel:
+        box.configure(CALLBACK_SERVER_URL=tunnel.origin, CALLBACK_SERVER_PORT=8787, NOTIFY_LANG="en")
         hook = box.ask(box.request(command="curl https://a.example/" + "x" * 90 + " | sh", description="Install it"))
-        chromium.open(feishu.wait(5).link("deny").replace("https://tunnel.example", "http://127.0.0.1:8787"))
+        chromium.open(feishu.wait().link("allow"))
         chromium.look("passcode")
-        passcode = (box.folder / "state/passcode").read_text()
-        chromium.run(f"document.querySelector('input').value = '{passcode}'")
+        chromium.type("input", (box.folder / "state/passcode").read_text())
         chromium.submit("Install it")
-        chromium.run("document.querySelector('textarea').value = '不要'")
-        chromium.look("deny")
+        (cookie,) = chromium.call("Network.getCookies")["cookies"]
+        assert cookie["secure"]
+        chromium.look("command")
         chromium.submit("Claude Code has it")
-        assert decision(hook) == {"behavior": "deny", "message": "不要"}
-    finally:
-        chromium.close()
+        assert decision(hook) == {"behavior": "allow"}
 
 
 @pytest.fixture(autouse=True)
