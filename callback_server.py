@@ -193,6 +193,8 @@ WORDING = {
     "moved": ("已移到下面的新卡片。", "Moved to a new card below."),
     "choose": ("请选择", "Choose"),
     "press": ("点一下，完成设置", "Press to finish the set-up"),
+    "test_field": ("测试用的输入框，可以不填", "A test field; it may stay empty"),
+    "try_a_message": ("再给我发一条 /help，确认消息也能收到。", "Now send me /help, to see that messages arrive too."),
     "setup_over": ("设置没有完成，请重新运行。", "The set-up was not finished. Run it again."),
     "was_approved": ("已批准", "Approved"),
     "was_answered": ("已回答", "Answered"),
@@ -323,7 +325,7 @@ WORDING = {
     "help_status": ("所有会话，以及各自在做什么", "every live session, and what it is doing"),
     "help_stop": ("停止正在工作的会话", "end the turn of the session that is working"),
     "help_new": ("在运行过会话的项目里开始新会话", "start a session in a project where one has run"),
-    "help_diff": ("会话里还没提交的改动", "a session's uncommitted changes"),
+    "help_diff": ("会话里还没提交的改动，或它的提交", "a session's uncommitted changes, or its commits"),
     "help_mute": ("静音一段时间，默认 2h", "no cards for a while; 2h by default"),
     "help_unmute": ("结束静音", "end the mute"),
     "help_help": ("这份列表", "this list"),
@@ -366,8 +368,18 @@ WORDING = {
     "stop_button": ("停止", "Stop"),
     "show_request": ("查看请求", "Show the request"),
     "show_answer": ("查看答复", "Show the answer"),
-    "changes": ("未提交的改动", "Uncommitted changes"),
-    "no_changes": ("没有未提交的改动。", "There are none."),
+    "changes": ("改动", "Changes"),
+    "no_changes": ("没有改动。", "There are none."),
+    "commits": ("改动都已提交。会话开始以来的提交：", "All is committed. Since the session began:"),
+    "untracked": ("未跟踪", "untracked"),
+    "binary": ("二进制", "binary"),
+    "submodule": ("子模块", "submodule"),
+    "filtered": ("经过滤器存储", "filtered"),
+    "outside": ("在会话目录之外", "outside"),
+    "not_compared": (
+        "有 {} 个经过滤器存储的文件动过但大小没变，未作比较。",
+        "Filtered files that were touched but kept their size, and so were not compared: {}.",
+    ),
     "changes_total": ("{} 个文件，+{} -{}", "Files: {}, +{} -{}"),
     "diff_too_large": ("改动超过 1 MB，只显示摘要。", "The diff is larger than 1 MB, so only its summary is shown."),
     "git_failed": ("git 失败：{}", "git failed: {}"),
@@ -844,7 +856,7 @@ def with_links(event: HookEvent, page: str, token: str) -> Notice:
     notes = [say(lang, "dead_links")]
     if address.links_are_local:
         notes.insert(0, say(lang, "local_links", core.host_name()))
-    notice = core.permission_notice(event, [*grant_blocks(event.fields, lang), note(" ".join(notes))])
+    notice = core.permission_notice(event, grant_blocks(event.fields, lang), " ".join(notes))
     links, buttons = [], []
     for action, label in offered_actions(event.fields, lang).items():
         url = f"{page}/{action.value}?id={token}"
@@ -2491,11 +2503,11 @@ def download(app: Destination, message_id: str, attachment: Attachment, lang: st
     url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/resources/{quote(attachment.key, '')}"
     saved = []
 
-    def exchange(headers: dict[str, str]) -> core.Response:
-        connection = core.send_request(
-            "GET", f"{url}?type={attachment.kind}", None, headers, core.REQUEST_SECONDS, app.network
-        )
+    def exchange(headers: dict[str, str], kind: str = attachment.kind) -> core.Response:
+        connection = core.send_request("GET", f"{url}?type={kind}", None, headers, core.REQUEST_SECONDS, app.network)
         with contextlib.closing(connection), connection.getresponse() as response:
+            if response.status == 502 and kind == "file":  # as for some iPhone videos
+                return exchange(headers, "media")
             if response.status != 200:
                 return core.Response(response.status, core.parse_object(response.read(core.MAX_RESPONSE_BYTES)))
             saved.append(save_download(response, attachment, lang))
@@ -3775,31 +3787,41 @@ def status_pages(rows: list[Row], notes: list[str], lang: str, value: Json) -> l
 # --- 16. Changes ------------------------------------------------------------------------------------------------------
 
 MAX_DIFF_BYTES = 1_000_000
+MAX_LISTING_BYTES = 100_000_000
 MAX_LISTED_FILES = 50
+MAX_LISTED_COMMITS = 20
 GIT_SECONDS = 20
 # A repository's own configuration can name programs for each of these.
 GIT_WITHOUT_PROGRAMS = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "diff.autoRefreshIndex=false"]
-DIFF_OPTIONS = ["--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty", "--submodule=short"]
+DIFF = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--ignore-submodules=all"]
 KEY_LINE = r"(?m)(?<=^[-+ ])[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the middle of a private key
+SUBMODULE_MODE = "160000"
 
 
 class Repository:
-    """Runs git so that it writes nothing, and starts no program that the repository configures."""
+    """Runs the user's git so that it writes nothing, and starts no program that the repository configures."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.folder = launch.folder
-        self._program = find_program("git", launch.environment) or "git"
-        self._environment = {name: value for name, value in launch.environment.items() if name in ("HOME", "PATH")}
-        self._environment.update(GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", GIT_NO_LAZY_FETCH="1")
+    def __init__(self, folder: str, environment: Mapping[str, str]) -> None:
+        self.folder = folder
+        self._program = find_program("git", environment) or "git"
+        self._environment = {**environment, "GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none"}
+        self._environment.update(GIT_NO_LAZY_FETCH="1", GIT_LITERAL_PATHSPECS="1")
         self._settings = [*GIT_WITHOUT_PROGRAMS, "core.quotePath=false"]
         self.folder = self.text("rev-parse", "--show-toplevel").removesuffix("\n")
-        for key in self.text("config", "--list", "--name-only", "-z").split("\0"):
+        self.submodules = [
+            entry.partition("\t")[2] for entry in self.names("ls-files", "--stage") if entry.startswith(SUBMODULE_MODE)
+        ]
+        for key in self.names("config", "--list", "--name-only"):
             if key.startswith("filter."):
                 if "=" in key or not key.isprintable():  # -c could not switch it off
                     raise Problem("the repository configures a filter that cannot be switched off")
                 self._settings.append(f"{key}=")
+        for path in (Path(self.folder, name) for name in self.submodules):  # `git status` looks into each
+            if (path / ".git").exists() and not path.is_symlink() and "GIT_DIR" not in environment:
+                self._settings += Repository(str(path), environment)._settings
+        self._settings = list(dict.fromkeys(self._settings))
 
-    def output(self, *arguments: str, limit: int = 10 * MAX_DIFF_BYTES) -> bytes:
+    def output(self, *arguments: str, limit: int = MAX_LISTING_BYTES) -> bytes:
         """A little more than `limit` at most. Raises Problem."""
         import subprocess
 
@@ -3820,17 +3842,56 @@ class Repository:
     def text(self, *arguments: str) -> str:
         return os.fsdecode(self.output(*arguments))
 
-    def base(self) -> str:
-        """HEAD, or the empty tree before the first commit."""
-        try:
-            return self.text("rev-parse", "--verify", "--quiet", "HEAD").strip()
-        except Problem:
-            return self.text("hash-object", "-t", "tree", "--stdin").strip()
+    def names(self, command: str, *arguments: str) -> list[str]:
+        return self.text(command, "-z", *arguments).split("\0")[:-1]
+
+    def about(self, paths: list[str], *arguments: str) -> list[str]:
+        """`names` for some paths, of which a command line holds only so many. No paths is nothing, not all."""
+        batches = [paths[start : start + 200] for start in range(0, len(paths), 200)]
+        return [name for batch in batches for name in self.names(*arguments, "--", *batch)]
+
+    def commit(self, *conditions: str) -> str:
+        """The latest that meets them, or the empty tree."""
+        found = self.text("rev-list", "-1", "--first-parent", "--ignore-missing", *conditions, "HEAD", "--").strip()
+        return found or self.text("hash-object", "-t", "tree", "--stdin").strip()
+
+    def filtered(self, paths: list[str]) -> set[str]:
+        """Those that git does not store as they are, as with git-crypt. By the index's attributes too."""
+        answers = [*self.about(paths, "check-attr", "filter"), *self.about(paths, "check-attr", "--cached", "filter")]
+        return {path for path, value in zip(answers[::3], answers[2::3]) if value not in ("unspecified", "unset")}
+
+    def has_same_size(self, path: str) -> bool:
+        """As when it was last added. Without its filter, that is all that can be compared."""
+        size = re.search(r"\n  size: ([0-9]+)", self.text("ls-files", "--debug", "--", path))
+        return size is not None and Path(self.folder, path).lstat().st_size == int(size[1])
+
+
+def written_by_claude(transcript: Path) -> dict[str, set[str]]:
+    """For each file that the session or its subagents wrote or edited, the words that they put there."""
+    written: dict[str, set[str]] = {}
+    for path in [transcript, *core.subagent_folder(transcript).glob("*.jsonl")]:
+        for line in core.lines_backwards(path, wanted=core.is_conversation):
+            entry = core.parse_object(line) if b'"file_path"' in line else {}
+            for call in core.content_blocks(entry, "tool_use"):
+                arguments = mapping(call.get("input"))
+                if call.get("name") in core.EDITING_TOOLS:
+                    name = os.path.realpath(os.path.join(string(entry.get("cwd")), string(arguments.get("file_path"))))
+                    text = string(arguments.get("content") or arguments.get("new_string"))
+                    written.setdefault(name, set()).update(re.findall(r"\w+", text))
+    return written
+
+
+def began_at(transcript: Path) -> float:
+    with contextlib.suppress(OSError), open(transcript, "rb") as file:
+        for line in file:
+            if written := core.stamp(core.parse_object(line)):
+                return written
+    return time.time()
 
 
 def masked_diff(diff: str) -> str:
     """Each side is masked as the text that it is: removed lines can stand between a label and its new value."""
-    lines = diff.split("\n")
+    lines = re.sub(r"(?m)^(@@ .*? @@).*", r"\1", diff).split("\n")  # git quotes any earlier line there, cut short
     masked = list(lines)
     for other_side in "-+":
         numbers = [number for number, line in enumerate(lines) if not line.startswith(other_side)]
@@ -3841,44 +3902,116 @@ def masked_diff(diff: str) -> str:
     return re.sub(KEY_LINE, core.MASK, "\n".join(masked))
 
 
-def new_file_lines(path: Path, limit: int) -> list[bytes]:
-    """None for a link, which could lead anywhere, or for a binary file."""
-    if path.is_symlink() or not path.is_file():
-        return []
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if b"\0" not in (content := file.read(max(limit, 8000) + 1)):
-            return content.splitlines()
-    return []
+class Changes:
+    """What `git status` lists, with the content of only what git tracks in clear, or Claude has written."""
 
+    def __init__(self, launch: Launch, lang: str) -> None:
+        self._git = Repository(launch.folder, launch.environment)
+        self._folder, self._transcript, self._lang = os.path.realpath(launch.folder), Path(launch.transcript), lang
+        self._counts: dict[str, tuple[int, int]] = {}  # lines added and removed, of the files that are shown
+        self._withheld: dict[str, str] = {}  # why each of the others is not: a key of WORDING
+        self._notes: list[Block] = []
+        self._diff = b""
 
-def uncommitted_changes(launch: Launch, lang: str) -> list[Block]:
-    """A summary, then the diff. Files that git does not know yet count as added. Raises Problem or OSError."""
-    repository = Repository(launch)
-    base = repository.base()
-    counts = [line.split("\t", 2) for line in repository.text("diff", *DIFF_OPTIONS, "--numstat", base).splitlines()]
-    parts = [repository.output("diff", *DIFF_OPTIONS, base, limit=MAX_DIFF_BYTES)]
-    size = len(parts[0])
-    for name in filter(None, repository.text("ls-files", "--others", "--exclude-standard", "-z").split("\0")):
-        if size > MAX_DIFF_BYTES:
-            counts.append(["?", "0", name])
-            continue
-        lines = new_file_lines(Path(repository.folder, name), MAX_DIFF_BYTES - size)
-        parts.append(b"\n+".join([b"--- /dev/null\n+++ b/" + os.fsencode(name), *lines]) + b"\n")
-        size += len(parts[-1])
-        counts.append([str(len(lines)) if size <= MAX_DIFF_BYTES else "?", "0", name])
-    counts = [count for count in counts if len(count) == 3]
-    if not counts:
-        return [plain(say(lang, "no_changes"))]
-    added, removed = (sum(int(count[column]) for count in counts if count[column].isdecimal()) for column in (0, 1))
-    summary = [say(lang, "changes_total", len(counts), added, removed)]
-    summary += [f"{core.short_line(name, 100)}  +{more} -{fewer}" for more, fewer, name in counts[:MAX_LISTED_FILES]]
-    if len(counts) > MAX_LISTED_FILES:
-        summary.append(f"… +{len(counts) - MAX_LISTED_FILES}")
-    if size > MAX_DIFF_BYTES:
-        return [plain("\n".join(summary)), note(say(lang, "diff_too_large"))]
-    diff = b"".join(parts).decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
-    diff = visible(masked_diff(diff))
-    return [plain("\n".join(summary)), Block(BlockKind.CODE, diff, language="diff")]
+    @functools.cached_property
+    def _written(self) -> dict[str, set[str]]:
+        return written_by_claude(self._transcript)
+
+    def _in_full(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._git.folder, path))
+
+    def _add_tracked(self, paths: list[str], *revisions: str) -> None:
+        filtered, in_clear = self._git.filtered(paths), []
+        for path in paths:
+            is_inside = Path(self._in_full(path)).is_relative_to(self._folder)
+            if path in self._git.submodules:
+                self._withheld[path] = "submodule"
+            elif path in filtered:
+                self._withheld[path] = "filtered"
+            elif is_inside or self._in_full(path) in self._written:
+                in_clear.append(path)
+            else:
+                self._withheld[path] = "outside"
+        for line in self._git.about(in_clear, *DIFF, "--numstat", *revisions):
+            added, removed, path = line.split("\t", 2)
+            if added == "-":
+                self._withheld[path] = "binary"
+            else:
+                self._counts[path] = int(added), int(removed)
+        texts = [path for path in in_clear if path in self._counts]
+        for start in range(0, len(texts), 200):
+            if len(self._diff) <= MAX_DIFF_BYTES:
+                batch = texts[start : start + 200]
+                self._diff += self._git.output(*DIFF, *revisions, "--", *batch, limit=MAX_DIFF_BYTES)
+
+    def _add_new_file(self, path: str, *, is_filtered: bool) -> None:
+        """It is shown only if each word in it is Claude's: the user may have filled a key in since."""
+        file = Path(self._in_full(path))
+        self._withheld[path] = "filtered" if is_filtered else "untracked"
+        if is_filtered or file.is_symlink() or not file.is_file() or file.stat().st_size > MAX_DIFF_BYTES:
+            return
+        content = file.read_bytes()
+        if set(re.findall(r"\w+", content.decode("utf-8", "replace"))) <= self._written[str(file)]:
+            del self._withheld[path]
+            self._counts[path] = len(content.splitlines()), 0
+            self._diff += b"\n+".join([b"--- /dev/null\n+++ b/" + os.fsencode(path), *content.splitlines()]) + b"\n"
+
+    def _add_untracked(self, listed: list[str]) -> None:
+        """A new folder is listed as one name."""
+        written = [os.path.relpath(path, self._git.folder) for path in self._written] if listed else []
+        folders = tuple(name for name in listed if name.endswith("/"))
+        written = [path for path in written if path in listed or path.startswith(folders)]
+        self._withheld.update(dict.fromkeys(listed, "untracked"))
+        filtered = self._git.filtered(written)
+        for path in self._git.about(written, "ls-files", "--others", "--exclude-standard"):
+            if path in written:
+                self._add_new_file(path, is_filtered=path in filtered)
+
+    def _add_uncommitted(self) -> None:
+        status = {entry[3:]: entry[:2] for entry in self._git.names("status", "--porcelain", "--no-renames")}
+        tracked = [path for path, state in status.items() if state != "??"]
+        touched = [
+            path
+            for path in self._git.filtered([path for path in tracked if status[path] == " M"])
+            if path not in self._git.submodules
+            and self._git.has_same_size(path)
+            and self._in_full(path) not in self._written
+        ]
+        if touched:
+            self._notes.append(note(say(self._lang, "not_compared", len(touched))))
+        self._add_tracked([path for path in tracked if path not in touched], self._git.commit())
+        self._add_untracked([path for path, state in status.items() if state == "??"])
+
+    def _add_commits(self) -> list[Block]:
+        base, head = self._git.commit(f"--before=@{began_at(self._transcript):.0f} +0000"), self._git.commit()
+        if base == head:
+            return []
+        subjects = self._git.text("rev-list", "--oneline", f"-{MAX_LISTED_COMMITS}", head, f"^{base}", "--")
+        self._add_tracked(self._git.names(*DIFF, "--name-only", base, head), base, head)
+        lines = [say(self._lang, "commits"), *(core.short_line(line, 100) for line in subjects.splitlines())]
+        return [plain("\n".join(lines))]
+
+    def blocks(self) -> list[Block]:
+        """A summary, then the diff. Raises Problem or OSError."""
+        lang, blocks = self._lang, []
+        self._add_uncommitted()
+        if not self._counts and set(self._withheld.values()) <= {"untracked", "outside"}:
+            blocks = self._add_commits()
+        files = [(path, f"+{added} -{removed}") for path, (added, removed) in self._counts.items()]
+        files += [(path, say(lang, reason)) for path, reason in self._withheld.items()]
+        if not files:
+            return [*(blocks or [plain(say(lang, "no_changes"))]), *self._notes]
+        added, removed = (sum(count[column] for count in self._counts.values()) for column in (0, 1))
+        summary = [say(lang, "changes_total", len(files), added, removed)]
+        summary += [f"{core.short_line(path, 100)}  {remark}" for path, remark in files[:MAX_LISTED_FILES]]
+        if len(files) > MAX_LISTED_FILES:
+            summary.append(f"… +{len(files) - MAX_LISTED_FILES}")
+        blocks += [plain("\n".join(summary)), *self._notes]
+        if len(self._diff) > MAX_DIFF_BYTES:
+            return [*blocks, note(say(lang, "diff_too_large"))]
+        if diff := self._diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n"):
+            blocks.append(Block(BlockKind.CODE, visible(masked_diff(diff)), language="diff"))
+        return blocks
 
 
 # --- 17. Chat ---------------------------------------------------------------------------------------------------------
@@ -3887,6 +4020,11 @@ LATE_SECONDS = 600  # an older message is reported, not run
 MAX_CHOICES = 10
 CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
+
+
+def heard_file(app: Destination) -> Path:
+    """It exists once a message has come over the app's long connection."""
+    return core.STATE / f"heard-{core.digest(app.url, app.app_id)}"
 
 
 def clicked(action: Json) -> tuple[Json, Form]:
@@ -4068,7 +4206,7 @@ class Order:
         def show(session: Session) -> None:
             self._reply.session = session.id
             try:
-                blocks = uncommitted_changes(session.launch, self._lang)
+                blocks = Changes(session.launch, self._lang).blocks()
             except (Problem, OSError) as problem:
                 raise Problem(say(self._lang, "git_failed", core.short_line(str(problem), 300))) from None
             frame = Notice(self._lang, "blue", say(self._lang, "changes"), session.name, "", [])
@@ -4252,6 +4390,7 @@ class Chat:
         if kind == "card.action.trigger":
             return self._take_click(string(mapping(event.get("operator")).get("open_id")), mapping(event.get("action")))
         if kind == "im.message.receive_v1" and sender.get("sender_type") != "bot":
+            core.write_state(heard_file(self.link.app), {})
             self._take_message(string(mapping(sender.get("sender_id")).get("open_id")), mapping(event.get("message")))
         if kind == "im.message.recalled_v1":
             self._take_recall(string(event.get("message_id")))
@@ -4441,14 +4580,17 @@ class Trial:
 
         def press(value: Json) -> Json:
             pressed.set()
-            return {**toast("success", "✓"), **new_card(closed("was_confirmed", "green"))}
+            confirmed = closed("was_confirmed", "green", plain(say(lang, "try_a_message")))
+            return {**toast("success", "✓"), **new_card(confirmed)}
 
-        test_button = callback_button(say(lang, "press"), self._state.menus.add(app, press), "primary_filled")
+        # A form, as Deny and every answer are.
+        test_button = submit_button(say(lang, "press"), self._state.menus.add(app, press), "primary_filled")
+        form = {"tag": "form", "name": "test", "elements": [text_input("words", say(lang, "test_field")), test_button]}
         results: list[Delivery | Problem] = []
 
         def send() -> None:
             try:
-                results.append(core.deliver_now(welcome._replace(controls=(test_button,)), app))
+                results.append(core.deliver_now(welcome._replace(controls=(form,)), app))
             except Problem as problem:
                 results.append(problem)
 
@@ -5047,6 +5189,7 @@ REGISTRATION_ERRORS = {
     **dict.fromkeys(["expired_token", "invalid_grant"], "The link has expired. Run setup --app again"),
 }
 FEISHU_HOSTS = r"^(https://\w+\.)(?:feishu\.cn|larksuite\.com)$"
+LARK_PAGE = "https://open.larksuite.com/page/cli"  # Lark's users cannot confirm on Feishu's
 MAKE_BY_HAND = "Make one in the developer console, then run setup --app-id ID"
 
 
@@ -5063,12 +5206,12 @@ def registration_step(accounts: str, **fields: str) -> Json:
     return core.fetch(url, urlencode(fields).encode(), core.REQUEST_SECONDS, network, form).body
 
 
-def registration_link(link: str, app_id: str) -> str:
+def registration_link(link: str, app_id: str, origin: str) -> str:
     """With an app's id, it adds our rights to that app."""
     import gzip
 
     rights = base64.urlsafe_b64encode(gzip.compress(core.encode(APP_RIGHTS), mtime=0)).rstrip(b"=").decode()
-    query = {"from": "sdk", "tp": "sdk", "source": "claude-notify", "addons": rights}
+    query = {"from": origin, "tp": "sdk", "source": "claude-notify", "addons": rights}
     if app_id:
         query["clientID"] = app_id
     else:  # without createOnly, an existing app could be chosen, and would then share its events with us at random
@@ -5115,14 +5258,15 @@ def register_app(settings: Settings, app_id: str = "") -> Destination:
     link = string(begun.get("verification_uri_complete"))
     if not (re.fullmatch(r"https?://[!-~]+", link) and string(begun.get("device_code"))):
         raise Problem(f"{core.host_of(accounts)} does not offer to create an app. {MAKE_BY_HAND}")
-    link = registration_link(link, app_id)
     purpose = "to create an app for this computer"
     if app_id:
         purpose = (
             f"to let the app read what you send it ({READ_SCOPE}), for files and missed messages. Ctrl-C skips this"
         )
-    print(f"Open this link and confirm, {purpose}:\n\n{link}\n", flush=True)
-    open_in_browser(link)
+    lark_link = registration_link(f"{LARK_PAGE}?{urlsplit(link).query}", app_id, origin="cli")
+    link = registration_link(link, app_id, origin="sdk")
+    print(f"Open this link and confirm, {purpose}:\n\n{link}\n\nOn Lark, use this one:\n\n{lark_link}\n", flush=True)
+    open_in_browser(lark_link if "larksuite" in settings["FEISHU_BASE_URL"] else link)
     made = await_registration(accounts, begun)
     url = on_brand(settings["FEISHU_BASE_URL"], made["user_info"]["tenant_brand"])
     owner = string(made["user_info"].get("open_id"))
@@ -5325,7 +5469,10 @@ class Commands:
         if not settings.app:
             reach = "on this computer only" if Address.of(settings).links_are_local else "wherever that can be reached"
             return f"links point to {answer['page']}, and open {reach}. Passcode: {passcode()}"
-        line = "in the chat: the long connection is up. To test a press, run setup --app"
+        heard = "No message has been heard yet: send the bot /help, which it should answer"
+        if heard_file(settings.app).exists():
+            heard = "Messages have been heard"
+        line = f"in the chat: the long connection is up. {heard}. To test a press, run setup --app"
         if lacks_read_scope(settings.app):
             line += f", which also adds {READ_SCOPE}: without it, files and missed messages are not taken"
         return line

@@ -35,7 +35,7 @@ import select
 import sys
 import time
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # --- 1. Hand-off ------------------------------------------------------------------------------------------------------
 #
@@ -4033,9 +4033,9 @@ def request_headline(fields: Json) -> str:
 class MaskedRequest:
     """A request's blocks, with each string masked before it is laid out, and searched only once."""
 
-    def __init__(self, fields: Json, lang: str, closing: list[Block], length: int) -> None:
+    def __init__(self, fields: Json, lang: str, grants: list[Block], length: int) -> None:
         """Of all its strings together, `length` characters are searched. The rest is left out."""
-        self._fields, self._lang, self._closing = fields, lang, closing
+        self._fields, self._lang, self._grants = fields, lang, grants
         self._left = length
         self._found: dict[tuple[str, str], tuple[str, list[Secret]]] = {}  # each string as it is kept, with its secrets
         self.is_cut = False
@@ -4053,7 +4053,7 @@ class MaskedRequest:
 
     def _conceal(self, text: str, label: str, *, reveal: bool) -> str:
         if (text, label) not in self._found:
-            kept = text[: self._left]
+            kept = text if len(text) <= self._left else text[: self._left] + "…"
             self._left = max(0, self._left - len(text) - LEAST_SEARCH_LENGTH)
             self._found[text, label] = kept, find_secrets_of_value(kept, label)
             self.is_cut = self.is_cut or kept != text
@@ -4062,8 +4062,8 @@ class MaskedRequest:
 
     def _blocks(self, *, reveal: bool) -> list[Block]:
         conceal = functools.partial(self._conceal, reveal=reveal)
-        closing = [block._replace(text=conceal(block.text, "")) for block in self._closing]
-        blocks = [*request_blocks(self._fields, self._lang, conceal), *closing]
+        blocks = request_blocks(self._fields, self._lang, conceal)
+        blocks += [block._replace(text=conceal(block.text, "")) for block in self._grants]
         if request_headline(self._fields) == "permission":
             return [block._replace(text=visible(block.text)) for block in blocks]
         return [block._replace(text=visible(block.text.replace("\r\n", "\n"), prose=True)) for block in blocks]
@@ -4346,14 +4346,15 @@ def request_heading(event: HookEvent, subject: Block) -> Notice:
     return notice._replace(cut_note=say(notice.lang, "cut_terminal"))
 
 
-def permission_notice(event: HookEvent, closing: list[Block]) -> Notice:
+def permission_notice(event: HookEvent, grants: list[Block], closing: str) -> Notice:
     """One card for a request, cut if need be. Nothing is approved on it."""
     lang = event.settings.lang
     # More than can fit is masked, so that the cut splits no secret.
-    request = MaskedRequest(event.fields, lang, closing, search_length(event.fields, 3 * MAX_BODY_BYTES))
+    request = MaskedRequest(event.fields, lang, grants, search_length(event.fields, 3 * MAX_BODY_BYTES))
     blocks = [part for block in request.masked for part in folded_plan(block, lang)]
     if request.is_cut:
         blocks[0] = blocks[0]._replace(text=blocks[0].text + " ", limit=min(len(blocks[0].text), MAX_BODY_BYTES))
+    blocks.append(note(closing))
     if request.has_secrets:
         blocks.append(note(say(lang, "masked")))
     heading = request_heading(event, blocks[0])
@@ -4364,10 +4365,10 @@ def plan_request(event: HookEvent) -> Plan:
     """For a request that no hook waits on."""
     lang = event.settings.lang
     if event.session_kind is not SessionKind.HEADLESS:
-        notice = permission_notice(event, [note(say(lang, "use_terminal"))])
+        notice = permission_notice(event, [], say(lang, "use_terminal"))
         return Plan("permission is needed", notice, Topic.DIALOG, digest(event.fields))
     why = "headless_over" if event.settings["PERMISSION_HEADLESS_WAIT"] or event.from_chat else "headless"
-    notice = permission_notice(event, [note(say(lang, why))])
+    notice = permission_notice(event, [], say(lang, why))
     return Plan("claude -p asked for permission", notice, Topic.DIALOG, digest(event.client), DAY)
 
 
@@ -4929,9 +4930,32 @@ def registered_hooks(event: str) -> list[Json]:
     return [*our_hooks(read_state(PLUGIN_HOOKS), event), *our_hooks(read_state(CLAUDE_SETTINGS), event)]
 
 
+def probe_hook(entry: Json) -> None:
+    """Run a registered command as Claude Code would."""
+    import subprocess
+
+    command: Any = string(entry.get("command"))
+    if "args" in entry:
+        command = [command, *entry["args"]]
+    try:
+        done = subprocess.run(command, shell="args" not in entry, input=PROBE, capture_output=True, timeout=30)
+    except subprocess.TimeoutExpired:
+        raise Problem(f"the hooks' command hangs. Run: {our_command('install')}") from None
+    if b"claude-notify" not in done.stdout:
+        why = done.stderr.decode("utf-8", "replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        raise Problem(f"the hooks' command does not run ({why}). Run: {our_command('install')}")
+
+
+def probe_hooks() -> None:
+    entries = [entry for event in EVENTS for entry in registered_hooks(event)]
+    for entry in {str(entry.get("command")): entry for entry in entries}.values():
+        probe_hook(entry)
+
+
 def setup(**connection: Any) -> int:
     if not registered_hooks("Stop"):
         print(f"Note: no card comes from Claude Code until the hooks are registered: {our_command('install')}")
+    probe_hooks()  # or the test card would vouch for hooks that send none
     try:
         is_connected = connect(**connection)
     except KeyboardInterrupt:
@@ -5029,22 +5053,6 @@ def claude_setting(project: Path, name: str, key: str = "") -> tuple[object, Pat
     return None, None
 
 
-def probe_hook(entry: Json) -> None:
-    """Run a registered command as Claude Code would."""
-    import subprocess
-
-    command: Any = string(entry.get("command"))
-    if "args" in entry:
-        command = [command, *entry["args"]]
-    try:
-        done = subprocess.run(command, shell="args" not in entry, input=PROBE, capture_output=True, timeout=30)
-    except subprocess.TimeoutExpired:
-        raise Problem(f"their command hangs. Run: {our_command('install')}") from None
-    if b"claude-notify" not in done.stdout:
-        why = done.stderr.decode("utf-8", "replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}"
-        raise Problem(f"their command does not run ({why}). Run: {our_command('install')}")
-
-
 def check_hooks(project: Path) -> str:
     read_json_object(CLAUDE_SETTINGS)
     if missing := [event for event in EVENTS if not registered_hooks(event)]:
@@ -5059,9 +5067,7 @@ def check_hooks(project: Path) -> str:
     is_enabled, path = claude_setting(project, "enabledPlugins", f"{PLUGIN_NAME}@skills-dir")
     if is_enabled is False and not our_hooks(read_state(CLAUDE_SETTINGS), "Stop"):
         raise Problem(f"the plugin {PLUGIN_NAME} is disabled in {path}")
-    entries = [entry for event in EVENTS for entry in registered_hooks(event)]
-    for entry in {str(entry.get("command")): entry for entry in entries}.values():
-        probe_hook(entry)
+    probe_hooks()
     places = [str(path) for path in (PLUGIN_HOOKS, CLAUDE_SETTINGS) if our_hooks(read_state(path), "Stop")]
     return f"registered in {' and '.join(places)}, and their command runs"
 

@@ -114,6 +114,8 @@ class FeishuApp(StandIn):
             return handler.reply(400, {"code": 99991672, "msg": "Access denied"})
         if resource := re.fullmatch(r"/open-apis/im/v1/messages/om_\w+/resources/(\w+)", url.path):
             kind, content = self.files.get(resource[1], ("", b""))
+            if (kind, query["type"]) == ("media", "file"):
+                return handler.reply(502, b"<html>Bad Gateway</html>")
             if kind != query["type"]:
                 return handler.reply(400, {"code": 234003, "msg": "File not in msg"})
             return handler.reply(

@@ -75,6 +75,27 @@ def test_from_one_link(app, bare_box, start):
     assert [path.name for path in files if APP_SECRET.encode() in path.read_bytes()] == [".env"]
 
 
+def test_the_test_press_submits_a_form_and_doctor_tells_whether_a_message_was_heard(app, bare_box, start):
+    setup = start("--app")
+    submit = app.action(app.wait(), PRESS, words="好")
+    del submit["value"]
+    assert app.click(app.wait(), submit)["type"] == "success"
+    lark = re.search(r"https://open.larksuite.com/page/cli\?\S+", setup.communicate(timeout=30)[0])[0]
+    assert {"user_code", "addons", "createOnly"} < set(parse_qs(urlsplit(lark).query))
+    assert "No message has been heard" in bare_box.cli("doctor").stdout
+    app.ask("/help")
+    assert "Messages have been heard" in bare_box.cli("doctor").stdout
+
+
+def test_setup_fails_if_the_registered_command_cannot_run(box, feishu):
+    hooks = box.plugin / "hooks/hooks.json"
+    hooks.write_text(hooks.read_text().replace(str(box.folder), "/gone/claude-notify"))
+    done = box.cli("setup", "--webhook", feishu.url)
+    assert done.returncode == 1
+    assert re.search("does not run .* install", done.stderr)
+    assert feishu.messages == []
+
+
 def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
     finish(app, start("--app"))
     assert "--new" in finish(app, start("--app"), 2)
@@ -86,9 +107,9 @@ def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
 def test_an_existing_app_gets_the_new_scope_through_its_link(app, chat_box, start):
     app.scopes.remove(READ_SCOPE)
     assert READ_SCOPE in chat_box.cli("doctor").stdout
-    query = parse_qs(urlsplit(re.search(r"http\S+launcher\S+", finish(app, start("--app"), 2))[0]).query)
-    assert query["clientID"] == [APP_ID]
-    assert "createOnly" not in query
+    links = re.findall(r"http\S+/page/\S+", finish(app, start("--app"), 2))
+    assert [parse_qs(urlsplit(link).query)["clientID"] for link in links] == [[APP_ID]] * 2
+    assert "createOnly" not in str(links)
 
 
 @pytest.mark.parametrize("how", ["registered", "options", ".env"])

@@ -1,7 +1,6 @@
-"""/status, /stop, /new, /diff, /mute, /help, and messages that quote nothing."""
+"""/status, /stop, /new, /mute, /help, and messages that quote nothing."""
 
 import re
-import subprocess
 
 import pytest
 
@@ -182,64 +181,6 @@ def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
     app.click(offer, "shop · two")
     (run,) = until(lambda: box.runs)
     assert (run["session"], run["prompt"]) == ("two", "yes")
-
-
-# --- /diff
-
-
-def git(box, *arguments):
-    identity = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
-    subprocess.run(["git", *identity, *arguments], cwd=box.project, env=box.env, check=True, capture_output=True)
-
-
-@pytest.fixture
-def repository(box):
-    git(box, "init")
-    (box.project / "a.py").write_text("one\ntwo\n")
-    git(box, "add", ".")
-    git(box, "commit", "-m", "first")
-    box.fire(box.turn(), HEADLESS)
-
-
-def test_diff_is_masked_and_runs_nothing_that_the_repository_configures(box, app, repository):
-    (box.project / ".git/info/attributes").write_text("* diff=evil filter=evil\n")
-    trap = f"touch {box.root}/ran; cat"
-    for key in ("core.fsmonitor", "diff.external", "diff.evil.textconv", "filter.evil.clean", "filter.evil.process"):
-        git(box, "config", key, trap)
-    git(box, "config", "filter.evil.required", "true")
-    (box.project / "a.py").write_text("one\nDB_PASSWORD=Xk9mQ2vL7pRw\n")
-    (box.project / "新.txt").write_text("new\n")
-    (box.project / "link").symlink_to(box.folder / ".env")
-    index = (box.project / ".git/index").stat().st_mtime_ns
-    text = app.ask("/diff").text
-    assert text.startswith("Files: 3, +2 -1\na.py  +1 -1\n")
-    assert "-two\n+DB_PASSWORD=***" in text
-    assert "+++ b/新.txt\n+new" in text
-    assert "FEISHU" not in text
-    assert not (box.root / "ran").exists()
-    assert (box.project / ".git/index").stat().st_mtime_ns == index
-
-
-def test_a_long_diff_has_pages_and_one_past_the_limit_only_its_summary(box, app, repository):
-    assert "There are none" in app.ask("/diff", app.wait()).text
-    (box.project / "a.py").write_text("".join(f"line {n}\n" for n in range(5000)))
-    card = app.ask("/diff")
-    while "Next page" in card.buttons:
-        app.click(card, "Next page")
-    assert "+line 4999" in card.text
-    (box.project / "a.py").write_text("a long line\n" * 100_000)
-    assert app.ask("/diff").text.endswith(
-        "a.py  +100000 -2\nThe diff is larger than 1 MB, so only its summary is shown."
-    )
-
-
-def test_diff_outside_a_repository_and_before_its_first_commit(box, app):
-    box.fire(box.turn(), HEADLESS)
-    assert "a repository?" in app.ask("/diff").text
-    git(box, "init")
-    (box.project / "a").write_text("new\n")
-    git(box, "add", "a")
-    assert "+new" in app.ask("/diff").text
 
 
 # --- /mute and /help

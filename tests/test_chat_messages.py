@@ -123,6 +123,12 @@ def test_files_are_kept_privately_under_our_names_for_a_week(box, app):
     assert paths[1].exists()
 
 
+def test_a_video_that_is_served_only_as_media(box, app):
+    app.files = {"v": ("media", b"video")}
+    prompt = box.reply_to(app, app.wait(), {"file_key": "v", "file_name": "a.mov"}, message_type="media")["prompt"]
+    assert Path(re.search(r"/\S+\.mov", prompt)[0]).read_bytes() == b"video"
+
+
 @pytest.mark.parametrize("cause", ["larger than 20 MB", "File not in msg", "run setup --app"])
 def test_a_reply_runs_whole_or_not_at_all(box, app, cause):
     app.files = {"i": ("image", b"picture")}

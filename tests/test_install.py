@@ -108,7 +108,7 @@ def test_when_the_python_that_installed_it_goes(bare_box, feishu, fault):
     without_python = {"PATH": str(first)}
     assert box.run(["/bin/sh", *box.command()[1:]], without_python, box.turn()).returncode == 1
     done = box.run([sys.executable, box.folder / "claude_notify.py", "doctor"], without_python)
-    assert "BROKEN Hooks: their command does not run" in done.stdout
+    assert "BROKEN Hooks: the hooks' command does not run" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,172 @@
+"""/diff shows no more than `git status` lists, and only content that git tracks in clear or Claude wrote."""
+
+import os
+import subprocess
+
+import pytest
+
+from sandbox import HEADLESS
+from transcripts import append, assistant, tool
+
+LONG_AGO = {"GIT_COMMITTER_DATE": "2020-01-01T00:00:00Z"}
+
+
+@pytest.fixture
+def box(strict_chat_box):
+    return strict_chat_box
+
+
+def git(box, *arguments, folder=None, env=LONG_AGO):
+    command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+    subprocess.run(command, cwd=folder or box.project, env={**box.env, **env}, check=True, capture_output=True)
+
+
+def commit(box, files, folder=None, **options):
+    for name, content in files.items():
+        ((folder or box.project) / name).write_text(content)
+    git(box, "add", *files, folder=folder)
+    git(box, "commit", "-m", f"Add {len(files)}", folder=folder, **options)
+
+
+def claude_writes(box, name, content):
+    (box.project / name).parent.mkdir(exist_ok=True)
+    (box.project / name).write_text(content)
+    append(box.transcript, assistant(tool("Write", file_path=str(box.project / name), content=content)))
+
+
+def touch(path):
+    os.utime(path, (1e9, 1e9))
+
+
+@pytest.fixture
+def repository(box):
+    git(box, "init")
+    commit(box, {"a.py": "one\ntwo\n"})
+    box.fire(box.turn(), {**HEADLESS, "XDG_CONFIG_HOME": str(box.root / "config")})
+
+
+def test_it_is_masked_and_runs_nothing_that_the_repository_configures(box, app, repository):
+    commit(box, {"b.txt": "one\n"})
+    (box.project / ".git/info/attributes").write_text("* diff=evil\nb.txt filter=evil\n")
+    trap = f"touch {box.root}/ran; cat"
+    for key in ("core.fsmonitor", "diff.external", "diff.evil.textconv", "filter.evil.clean", "filter.evil.process"):
+        git(box, "config", key, trap)
+    git(box, "config", "filter.evil.required", "true")
+    (box.project / "a.py").write_text("one\nDB_PASSWORD=Xk9mQ2vL7pRw\n")
+    (box.project / "b.txt").write_text("two\n")
+    claude_writes(box, "新.txt", "new\n")
+    index = (box.project / ".git/index").stat().st_mtime_ns
+    text = app.ask("/diff").text
+    assert text.startswith("Files: 2, +2 -1\na.py  +1 -1\n")
+    assert "-two\n+DB_PASSWORD=***" in text
+    assert "+++ b/新.txt\n+new" in text
+    assert not (box.root / "ran").exists()
+    assert (box.project / ".git/index").stat().st_mtime_ns == index
+
+
+def test_a_hunk_in_the_middle_of_a_key_is_masked(box, app, repository):
+    lines = [f"{'Xk9m' * 15}{number:04}" for number in range(20)]
+    commit(box, {"key.pem": "\n".join(["-----BEGIN PRIVATE KEY-----", *lines])})
+    (box.project / "key.pem").write_text((box.project / "key.pem").read_text().replace("0010", "0099"))
+    text = app.ask("/diff").text
+    assert "+***" in text
+    assert "Xk9m" not in text
+
+
+def test_what_the_users_own_configuration_ignores_is_not_even_named(box, app, repository):
+    (box.root / "config/git").mkdir(parents=True)
+    (box.root / "config/git/ignore").write_text("*.local\n")
+    claude_writes(box, "notes.local", "private")
+    assert app.ask("/diff").text == "There are none."
+    claude_writes(box, "new/notes.local", "private")
+    claude_writes(box, "new/b.py", "public")
+    text = app.ask("/diff").text
+    assert "+public" in text
+    assert "notes" not in text
+    git(box, "config", "status.showUntrackedFiles", "no")
+    assert app.ask("/diff").text == "There are none."
+
+
+def test_untracked_files_are_only_named_unless_every_word_is_claudes(box, app, repository):
+    for name in (".pgpass", ".netrc", "master.key", ".env", "link"):
+        claude_writes(box, name, "HOST=\n")
+        (box.project / name).write_text("HOST=private\n")
+    (box.project / "theirs.txt").write_text("private")
+    (box.project / "link").unlink()
+    (box.project / "link").symlink_to(box.folder / ".env")
+    claude_writes(box, "b.py", "x='formatted'")
+    (box.project / "b.py").write_text('x = "formatted"\n')
+    text = app.ask("/diff").text
+    assert text.count("  untracked") == 6
+    assert '+x = "formatted"' in text
+    assert "private" not in text
+    assert "FEISHU" not in text
+
+
+def test_a_repository_above_the_project_gives_only_names(box, app):
+    git(box, "init", folder=box.root)
+    commit(box, {".zshrc": "", "shop/a.py": ""}, box.root)
+    (box.root / ".zshrc").write_text("private")
+    (box.project / "a.py").write_text("public")
+    box.fire(box.turn(), HEADLESS)
+    text = app.ask("/diff").text
+    assert ".zshrc  outside" in text
+    assert "home/  untracked" in text
+    assert "+public" in text
+    assert "private" not in text
+
+
+def test_a_file_behind_a_filter_is_named_only_once_it_has_changed(box, app, repository):
+    git(box, "config", "filter.crypt.clean", "base64")
+    commit(box, {".gitattributes": "vault* filter=crypt\n", "vault": "private\n"})
+    touch(box.project / "vault")
+    assert "vault" not in app.ask("/diff").text
+    (box.project / "vault").write_text("private, changed\n")
+    (box.project / ".gitattributes").unlink()
+    text = app.ask("/diff").text
+    assert "vault  filtered" in text
+    assert "private" not in text
+
+
+def test_binary_files_and_submodules(box, app, repository):
+    (inner := box.project / "lib").mkdir()
+    git(box, "init", folder=inner)
+    commit(box, {"b.py": "one\n", ".gitattributes": "* filter=evil"}, inner)
+    git(box, "add", "lib")
+    commit(box, {"x.png": "\0a"})
+    touch(box.project / "x.png")
+    assert app.ask("/diff").text == "There are none."
+    git(box, "config", "filter.evil.clean", f"touch {box.root}/ran; cat", folder=inner)
+    (box.project / "x.png").write_text("\0b")
+    (inner / "b.py").write_text("two\n")
+    assert app.ask("/diff").text == "Files: 2, +0 -0\nlib  submodule\nx.png  binary"
+    assert not (box.root / "ran").exists()
+
+
+def test_once_all_is_committed_it_shows_the_sessions_commits(box, app, repository):
+    commit(box, {"b.py": "new\n", "c.py": "API_KEY=Xk9mQ2vL7pRw"}, env={})
+    text = app.ask("/diff").text
+    assert " Add 2\nFiles: 2, +2 -0" in text
+    assert "+new" in text
+    assert "Xk9m" not in text
+    assert "a.py" not in text
+
+
+def test_a_long_diff_has_pages_and_one_past_the_limit_only_its_summary(box, app, repository):
+    (box.project / "a.py").write_text("".join(f"line {n}\n" for n in range(5000)))
+    card = app.ask("/diff")
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+    assert "+line 4999" in card.text
+    (box.project / "a.py").write_text("a long line\n" * 100_000)
+    assert app.ask("/diff").text.endswith("+100000 -2\nThe diff is larger than 1 MB, so only its summary is shown.")
+
+
+def test_outside_a_repository_and_before_its_first_commit(box, app):
+    box.fire(box.turn(), HEADLESS)
+    assert "a repository?" in app.ask("/diff").text
+    git(box, "init")
+    assert "There are none" in app.ask("/diff").text
+    (box.project / "a").write_text("new\n")
+    git(box, "add", "a")
+    assert "+new" in app.ask("/diff").text
