@@ -57,7 +57,7 @@ from enum import Enum, auto
 from http.client import HTTPException, HTTPResponse, parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn, Union
+from typing import IO, Any, NamedTuple, NoReturn, Protocol, Union
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
@@ -446,6 +446,10 @@ class Peer:
         with contextlib.suppress(OSError):
             self._connection.settimeout(None)
             yield from self.reader
+
+    def wait_until_gone(self) -> None:
+        for _ in self.lines():
+            pass
 
     def dismiss(self) -> None:
         self.tell("done")
@@ -1116,6 +1120,18 @@ class Verdict:
         return say(self.lang, ENDING_WORDS[self.ending], label)
 
 
+class ChatView(Protocol):
+    """A request's card in an app's chat. The bot provides it."""
+
+    def notice(self) -> Notice: ...
+
+    def for_audit(self) -> Notice: ...
+
+    def start_over(self, *, reveal: bool) -> None: ...
+
+    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: bool = False) -> Notice: ...
+
+
 class RequestEntry(OutboxEntry):
     """A card with buttons. Its token must not reach the disk, so the request keeps a record of its own."""
 
@@ -1158,7 +1174,7 @@ class Request:
         self.verdict = Verdict(event, event.settings.destination)
         self.stage = Stage.HELD
         self.form_key = secrets.token_hex(16)  # unlike the token, known only to those who were shown the page
-        self.card: RequestCard | None = None  # in the chat
+        self.card: ChatView | None = None  # in the chat
         self.message_id = ""
         self.shown_at = NEVER
         self.is_being_stopped = False
@@ -1262,31 +1278,8 @@ class Request:
         self.verdict.ended.wait(patience)
         return is_first and self.verdict.ending is Ending.ANSWERED
 
-    def click(self, value: Json, form: Form) -> Json:
-        """The response to a press on its card in the chat."""
-        assert self.card
-        lang, verdict = self.verdict.lang, self.verdict
+    def note_click(self) -> None:
         self._quiet_until = time.monotonic() + AFTER_CLICK_SECONDS
-        action = next((action for action in verdict.actions if action.value == value.get("action")), None)
-        if verdict.ending:
-            return {**toast("warning", verdict.describe()), **new_card(self.closed_notice(verdict.ending))}
-        if value.get("reveal"):
-            self.card.start_over(reveal=True)
-            return new_card(self.card.notice())
-        if "page" in value:
-            self.card.turn_to(int(core.number(value["page"])))
-            return new_card(self.card.notice())
-        if not action or (action.approves and not self.card.can_be_approved()):
-            return {**toast("error", say(lang, "not_offered")), **new_card(self.card.notice())}
-        if warning := missing_answers(self.event.fields, action, form, lang):
-            return toast("warning", warning)
-        if self.decide(action, form, CLICK_SECONDS):
-            response = toast("success", f"✓ {verdict.actions[action]}")
-        else:
-            response = toast("warning", verdict.describe())
-        if verdict.ending:
-            response.update(new_card(self.closed_notice(verdict.ending)))
-        return response
 
     def summon(self) -> None:
         """Bring its card to the bottom of the chat, whatever holds it."""
@@ -1368,7 +1361,7 @@ class Request:
     def _make_card(self) -> Notice:
         if not self.verdict.destination.app_id:
             return with_links(self.event, self._requests.page_for(Address.of(self.event.settings)), self.token)
-        self.card = RequestCard(self.event, self.token)
+        self.card = self._requests.chat_view(self.event, self.token)
         return self.card.notice()
 
     def _resume(self) -> None:
@@ -1473,6 +1466,8 @@ class Request:
 
 class Requests:
     """Those that are open, and what became of the others."""
+
+    chat_view: Callable[[HookEvent, str], ChatView]  # set by the bot
 
     def __init__(self, outbox: Outbox, page_for: Callable[[Address], str], unsaved: Counter) -> None:
         self.outbox, self.page_for, self.unsaved = outbox, page_for, unsaved
@@ -4027,6 +4022,34 @@ def heard_file(app: Destination) -> Path:
     return core.STATE / f"heard-{core.digest(app.url, app.app_id)}"
 
 
+def answer_click(request: Request, value: Json, form: Form) -> Json:
+    """The response to a press on its card in the chat."""
+    card = request.card
+    assert isinstance(card, RequestCard)
+    lang, verdict = request.verdict.lang, request.verdict
+    request.note_click()
+    action = next((action for action in verdict.actions if action.value == value.get("action")), None)
+    if verdict.ending:
+        return {**toast("warning", verdict.describe()), **new_card(request.closed_notice(verdict.ending))}
+    if value.get("reveal"):
+        card.start_over(reveal=True)
+        return new_card(card.notice())
+    if "page" in value:
+        card.turn_to(int(core.number(value["page"])))
+        return new_card(card.notice())
+    if not action or (action.approves and not card.can_be_approved()):
+        return {**toast("error", say(lang, "not_offered")), **new_card(card.notice())}
+    if warning := missing_answers(request.event.fields, action, form, lang):
+        return toast("warning", warning)
+    if request.decide(action, form, CLICK_SECONDS):
+        response = toast("success", f"✓ {verdict.actions[action]}")
+    else:
+        response = toast("warning", verdict.describe())
+    if verdict.ending:
+        response.update(new_card(request.closed_notice(verdict.ending)))
+    return response
+
+
 def clicked(action: Json) -> tuple[Json, Form]:
     """A click's value, and its form's fields."""
     words = string(action.get("name")).split("_")
@@ -4258,7 +4281,7 @@ class Order:
         if not questions:
             deny = functools.partial(decide, Action.DENY, "reason")
             self._offer("words_decide_nothing", [(say(lang, "deny_with_words"), deny)])
-        elif request.card and request.card.can_be_approved():
+        elif isinstance(request.card, RequestCard) and request.card.can_be_approved():
             receipt = say(lang, "answered_with", session.name if session else "Claude")
             self._in_thread(decide, Action.ALLOW, "text0", receipt)
         else:
@@ -4414,7 +4437,7 @@ class Chat:
         if menu:
             return menu.press(value)
         if (request := requests.find(token)) and request.card:
-            return request.click(value, form)
+            return answer_click(request, value, form)
         if verdict and verdict.ending:
             return toast("warning", verdict.describe())
         return toast("warning", say(self.lang, "card_lost" if "menu" in value else "not_here", core.host_name()))
@@ -4537,13 +4560,8 @@ def take_server_lock() -> IO[bytes]:
     file = core.open_private(core.STATE / "server.lock", "ab")
     patience = Deadline(time.time() + 2 * CLOSING_SECONDS)
     while not core.lock(file, wait=False):
-        status = core.ask_server({"do": "status"})
-        is_outdated = core.number(status.get("protocol")) < core.PROTOCOL
-        # One from before protocol 3 cannot pass its waiting requests on, so it stays until they have ended.
-        if not patience.left() or (status and (not is_outdated or status.get("waiting"))):
+        if not patience.left() or core.ask_server({"do": "status"}):
             raise Problem("the server is already running")
-        if status:
-            core.ask_server({"do": "stop"})
         time.sleep(0.02)
     return file
 
@@ -4556,8 +4574,7 @@ class Trial:
         self._has_left = threading.Event()
 
     def _watch_peer(self) -> None:
-        for _ in self._peer.lines():
-            pass
+        self._peer.wait_until_gone()
         self._has_left.set()
 
     def _wait(self, condition: Callable[[], object], seconds: float) -> bool:
@@ -4627,6 +4644,180 @@ def await_link(link: Link) -> None:
         raise Problem(f"The long connection failed: {link.problem or LET_THROUGH}")
 
 
+class Bot:
+    """All that the server knows of the chat."""
+
+    def __init__(self, outbox: Outbox, requests: Requests) -> None:
+        sessions = Sessions(outbox)
+        requests.chat_view = RequestCard
+        self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
+        self._chats: dict[tuple[str, str], Chat] = {}
+        self._lock = threading.Lock()
+
+    def _chat_for(self, app: Destination, owner: Owner | None) -> Chat:
+        """Without an owner, the app is on trial."""
+        with self._lock:
+            is_new = (app.url, app.app_id) not in self._chats
+            if is_new:
+                self._chats[app.url, app.app_id] = Chat(app, self.state)
+            chat = self._chats[app.url, app.app_id]
+            if owner:
+                chat.add_owner(owner)
+            else:
+                chat.trial = app
+        if is_new:
+            chat.start()
+        else:
+            chat.link.wake(app)
+        return chat
+
+    def note_settings(self, settings: Settings) -> None:
+        if settings.app:
+            self._chat_for(settings.app, Owner(settings.app, settings))
+
+    def note_sent(self, destination: Destination, result: Delivery) -> None:
+        if chat := self._chats.get((destination.url, destination.app_id)):
+            chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
+            if not destination.follows_up:
+                chat.note_chat(destination, result.chat_id)
+
+    def send_when_due(self, card: core.PendingCard) -> None:
+        entry, session = card.entry, self.state.sessions.find(card.event.session)
+        question = None
+        if session and card.event.takes_replies and card.plan.topic is not core.Topic.DIALOG:
+            session.last_answer = entry.notice
+            if card.plan.topic is core.Topic.QUESTION:
+                session.add_question(question := Question(entry.notice, card.watch))
+                entry.on_end = functools.partial(session.note_question_card, question, entry)
+        if not card.hold():
+            return
+        book = None
+        if card.event.takes_replies:
+            entry.notice, book = with_earlier_pages(entry.notice, self.state.menus, entry.destination)
+        if question:
+            question.notice, question.book = entry.notice, book
+        self.state.outbox.add(entry)
+
+    def in_context(self, event: HookEvent, umask: int) -> HookEvent:
+        """The event, with what only the server knows about it."""
+        event = event._replace(takes_replies=bool(event.settings.app))
+        if not event.session:
+            return event
+        session = self.state.sessions.note_event(event, umask)
+        event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
+        if event.name in ("Stop", "StopFailure") and not session.bridge:  # which would tell of the turn's end
+            session.is_chat_turn = False
+        return event
+
+    def after_event(self, event: HookEvent) -> None:
+        if session := self.state.sessions.find(event.session):
+            session.close_answered_questions()
+            if event.name == "SessionEnd" and (bridge := session.bridge):  # its process may go on with another
+                threading.Timer(1, bridge.send, [{"do": "report"}]).start()
+
+    def serve_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
+        bridge = Bridge(peer, event, umask)
+        self.state.sessions.add_bridge(bridge)
+        bridge.send({"do": "report"})
+        peer.wait_until_gone()
+        self.state.sessions.remove_bridge(bridge)
+
+    def note_report(self, report: HookEvent) -> None:
+        session = self.state.sessions.note_report(report)
+        if session and session.questions and report.field("about") == "turn.start":
+            threading.Timer(core.CATCH_UP_SECONDS, session.close_answered_questions).start()
+
+    def obey(self, order: Json, settings: Settings, peer: Peer) -> Json:
+        """An order from `setup`, `doctor` or `status`."""
+        if order["do"] == "sessions":
+            self.state.sessions.await_bridges()
+            rows = status_rows(self.state.sessions, self.state.requests, None)
+            return {"text": status_text(rows, status_notes(self.state.outbox, settings.lang), settings.lang)}
+        if order["do"] == "try_app":
+            app = Destination(*order["app"])._replace(network=settings.network)
+            Trial(peer, self._chat_for(app, None), self.state, settings).run(app)
+        elif settings.app:
+            await_link(self._chat_for(settings.app, Owner(settings.app, settings)).link)
+        return {}
+
+    def status(self) -> Json:
+        with self._lock:
+            links = [chat.link for chat in self._chats.values()]
+        return {
+            "apps": {link.app.app_id: {"up": link.connected, "problem": link.problem} for link in links},
+            "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
+        }
+
+    def for_successor(self) -> Json:
+        return {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
+
+    def inherit(self, session_id: str, fields: Json, settings: Settings) -> None:
+        launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
+        session = self.state.sessions.add(session_id, launch, settings)
+        session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
+
+    def has_replies(self) -> bool:
+        """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
+        return any(session.replies for session in self.state.sessions.all())
+
+    def is_needed(self) -> bool:
+        return any(each.channel or each.replies for each in self.state.sessions.all())
+
+    def tidy(self) -> None:
+        for session in self.state.sessions.all():
+            if session.run:
+                session.run.close_if_idle()
+            session.close_answered_questions()
+        with self._lock:
+            for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
+                self._chats.pop(key).close()
+        core.prune(FILES, FILE_SECONDS, 2000)
+        core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
+
+    def say_last_words(self) -> None:
+        for session in self.state.sessions.all():
+            for reply in list(session.replies):
+                reply.say_last_words()
+
+    def leave(self) -> None:
+        for session in self.state.sessions.all():
+            if session.run:
+                session.run.leave_running()
+
+    # What the commands need, in their own process.
+
+    @staticmethod
+    def mod_text() -> str:
+        return mod_text()
+
+    @staticmethod
+    def setup_app(options: Json) -> None:
+        try:
+            setup_app(options)
+        except OSError as error:
+            raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
+
+    @staticmethod
+    def status_text(settings: Settings) -> str:
+        if text := core.ask_server(order_for("sessions", settings)).get("text"):
+            return str(text)
+        rows = [stranger_row(record) for record in open_clients() if record.get("sessionId")]
+        return status_text(rows, status_notes(Outbox(), settings.lang), settings.lang)
+
+    @staticmethod
+    def request_notice(event: HookEvent) -> Notice:
+        return RequestCard(event, "dry-run").notice()
+
+    @staticmethod
+    def checks(settings: Settings) -> dict[str, Callable[[], str]]:
+        return {"Buttons": lambda: check_chat(settings), "Sessions": lambda: check_sessions(settings)}
+
+
+def bot_class() -> type[Bot]:
+    """The one place where this file reaches the bot's folder. Raises Problem."""
+    return Bot
+
+
 class Server(socketserver.ThreadingUnixStreamServer):
     """Each connection has a thread, which sees its event through from beginning to end."""
 
@@ -4641,12 +4832,12 @@ class Server(socketserver.ThreadingUnixStreamServer):
         self._unsaved = Counter()  # events that we have taken, and whose cards are not on disk yet
         self._under_way = Counter()
         self._pages = Pages()
-        self._chats: dict[tuple[str, str], Chat] = {}
+        self._bot: Bot | None = None  # once an app is in use
+        self._bridges: set[Peer] = set()
+        self._clients: set[int] = set()  # the process ids of the Claude Codes that have spoken
         self._projects: dict[tuple[Path, core.NetworkSettings], Settings] = {}  # the latest last
-        outbox = Outbox(self._note_sent)
-        sessions = Sessions(outbox)
-        requests = Requests(outbox, self.page_for, self._unsaved)
-        self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
+        self.outbox = Outbox(self._note_sent)
+        self.requests = Requests(self.outbox, self.page_for, self._unsaved)
         os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
         os.umask(0o177)
         core.remove(core.SOCKET_NAME)
@@ -4667,116 +4858,84 @@ class Server(socketserver.ThreadingUnixStreamServer):
     # Destinations.
 
     def page_for(self, address: Address) -> str:
-        return self._pages.open(address, self.state.requests)
+        return self._pages.open(address, self.requests)
 
-    def _chat_for(self, app: Destination, owner: Owner | None) -> Chat:
-        """Without an owner, the app is on trial."""
+    def _load_bot(self) -> Bot:
+        """Raises Problem."""
         with self._lock:
-            is_new = (app.url, app.app_id) not in self._chats
-            if is_new:
-                self._chats[app.url, app.app_id] = Chat(app, self.state)
-            chat = self._chats[app.url, app.app_id]
-            if owner:
-                chat.add_owner(owner)
-            else:
-                chat.trial = app
-        if is_new:
-            chat.start()
-        else:
-            chat.link.wake(app)
-        return chat
+            if not self._bot:
+                self._bot = bot_class()(self.outbox, self.requests)
+                self._renew_bridges()
+            return self._bot
 
-    def note_settings(self, settings: Settings) -> Chat | None:
+    def _renew_bridges(self) -> None:
+        """Each connects again at once, with today's settings."""
+        for peer in list(self._bridges):
+            peer.hang_up()
+
+    def note_settings(self, settings: Settings) -> None:
         with self._lock:
             self._projects.pop((settings.project, settings.network), None)
             self._projects[settings.project, settings.network] = settings
             if len(self._projects) > MAX_PROJECTS:
                 del self._projects[next(iter(self._projects))]
         if settings.app:
-            return self._chat_for(settings.app, Owner(settings.app, settings))
-        return None
+            with contextlib.suppress(Problem):  # cards go out without the bot
+                self._load_bot().note_settings(settings)
 
     def _note_sent(self, destination: Destination, result: Delivery) -> None:
-        if chat := self._chats.get((destination.url, destination.app_id)):
-            chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
-            if not destination.follows_up:
-                chat.note_chat(destination, result.chat_id)
+        if self._bot:
+            self._bot.note_sent(destination, result)
 
     def _adopt(self, candidates: list[Settings]) -> None:
         is_young = time.monotonic() < self._started + REGISTER_SECONDS
-        self.state.outbox.adopt(candidates, "[!_]*.json" if is_young else "*.json")
+        self.outbox.adopt(candidates, "[!_]*.json" if is_young else "*.json")
 
     # Events.
 
     def _send_when_due(self, card: core.PendingCard) -> None:
-        entry, session = card.entry, self.state.sessions.find(card.event.session)
-        question = None
-        if session and card.event.takes_replies and card.plan.topic is not core.Topic.DIALOG:
-            session.last_answer = entry.notice
-            if card.plan.topic is core.Topic.QUESTION:
-                session.add_question(question := Question(entry.notice, card.watch))
-                entry.on_end = functools.partial(session.note_question_card, question, entry)
-        if not card.hold():
-            return
-        book = None
-        if card.event.takes_replies:
-            entry.notice, book = with_earlier_pages(entry.notice, self.state.menus, entry.destination)
-        if question:
-            question.notice, question.book = entry.notice, book
-        self.state.outbox.add(entry)
+        if self._bot:
+            self._bot.send_when_due(card)
+        elif card.hold():
+            self.outbox.add(card.entry)
+
+    def _take_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
+        self._bridges.add(peer)
+        peer.tell(f"wait {20 * core.DAY} -")
+        self._adopt([event.settings])
+        if self._bot:
+            self._bot.serve_bridge(event, peer, umask)
+        else:
+            peer.wait_until_gone()
+        self._bridges.discard(peer)
+
+    def _take_report(self, report: HookEvent, peer: Peer) -> None:
+        if self._bot:
+            self._bot.note_report(report)
+        peer.dismiss()
+        for request in self.requests.of_session(report.session):
+            request.note_status(report.field("status"))
 
     def _send_plain_card(self, event: HookEvent) -> None:
         if card := core.prepare_card(event):
             start_thread(self._send_when_due, card)
 
     def _take_request(self, event: HookEvent, peer: Peer, token: str, seconds: float) -> None:
-        request, is_new = self.state.requests.register(event, peer, token, seconds)
+        request, is_new = self.requests.register(event, peer, token, seconds)
 
         def attend() -> None:
             try:
                 request.attend(self._send_plain_card)
             finally:
-                self.state.requests.forget(request)
+                self.requests.forget(request)
 
         if is_new:
             start_thread(attend)
         request.listen_to(peer)
 
-    def _take_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
-        bridge = Bridge(peer, event, umask)
-        peer.tell(f"wait {20 * core.DAY} -")
-        self.state.sessions.add_bridge(bridge)
-        bridge.send({"do": "report"})
-        self._adopt([event.settings])
-        for _ in peer.lines():  # it only confirms that it has passed an order on
-            pass
-        self.state.sessions.remove_bridge(bridge)
-
-    def _take_report(self, report: HookEvent, peer: Peer) -> None:
-        session = self.state.sessions.note_report(report)
-        peer.dismiss()
-        if not session:
-            return
-        for request in self.state.requests.of_session(session.id):
-            request.note_status(report.field("status"))
-        if session.questions and report.field("about") == "turn.start":
-            time.sleep(core.CATCH_UP_SECONDS)  # the transcript tells who began the turn
-            session.close_answered_questions()
-
-    def _in_context(self, event: HookEvent, umask: int) -> HookEvent:
-        """The event, with what only the server knows about it."""
-        event = event._replace(takes_replies=bool(event.settings.app))
-        if not event.session:
-            return event
-        session = self.state.sessions.note_event(event, umask)
-        event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
-        if event.name in ("Stop", "StopFailure") and not session.bridge:  # which would tell of the turn's end
-            session.is_chat_turn = False
-        return event
-
     def _has_card_of_its_own(self, event: HookEvent) -> bool:
         def has_request() -> bool:  # a subagent's dialog is hidden while we wait, so it cannot be the one
-            return any(not each.event.field("agent_id") for each in self.state.requests.of_session(event.session))
+            return any(not each.event.field("agent_id") for each in self.requests.of_session(event.session))
 
         if event.field("notification_type") != "permission_prompt":
             return False
@@ -4796,11 +4955,9 @@ class Server(socketserver.ThreadingUnixStreamServer):
                 start_thread(self._send_when_due, card)
             elif card:
                 self._send_when_due(card)
-            if session := self.state.sessions.find(event.session):
-                session.close_answered_questions()
-                if event.name == "SessionEnd" and (bridge := session.bridge):  # its process may go on with another
-                    threading.Timer(1, bridge.send, [{"do": "report"}]).start()
-            self.state.outbox.wake(Outcome.BROKEN)  # the user may have mended it since
+            if self._bot:
+                self._bot.after_event(event)
+            self.outbox.wake(Outcome.BROKEN)  # the user may have mended it since
             self._adopt([event.settings])
             core.prune_state()
 
@@ -4813,9 +4970,16 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if event.name == "ModBridge":
             self._take_bridge(event, peer, envelope["umask"])
             return
-        event = self._in_context(event, envelope["umask"])
-        may_wait = event.name == "PermissionRequest" and envelope["waits"] and event.settings.destination
-        if may_wait and (seconds := seconds_to_wait(event)):
+        self._clients.add(event.client.pid)
+        if self._bot:
+            event = self._bot.in_context(event, envelope["umask"])
+        has_buttons = event.settings.destination and (self._bot or not event.settings.app)
+        if (
+            event.name == "PermissionRequest"
+            and envelope["waits"]
+            and has_buttons
+            and (seconds := seconds_to_wait(event))
+        ):
             self._take_request(event, peer, string(envelope.get("token")), seconds)
         else:
             self._take_card_event(event, peer)
@@ -4844,50 +5008,25 @@ class Server(socketserver.ThreadingUnixStreamServer):
     # Orders from the command line, and from the server before us.
 
     def status(self) -> Json:
-        with self._lock:
-            links = [chat.link for chat in self._chats.values()]
-        events, now, senders = self._under_way.count, time.monotonic(), self.state.outbox.senders()
+        events, now, senders = self._under_way.count, time.monotonic(), self.outbox.senders()
         sending = [each for sender in senders if not sender.failure for each in list(sender.entries) if each.due <= now]
         return {
             "protocol": core.PROTOCOL,
             "pid": os.getpid(),
-            "waiting": len(self.state.requests.waiting()),
+            "waiting": len(self.requests.waiting()),
             "under_way": events + sum(each.notice.awaited or not core.muted_until() for each in sending),
             "pages": self._pages.urls(),
-            "apps": {link.app.app_id: {"up": link.connected, "problem": link.problem} for link in links},
-            "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
+            **(self._bot.status() if self._bot else {"apps": {}, "bridges": [""] * len(self._bridges)}),
         }
 
     def take_sessions(self, order: Json) -> None:
-        """From the server before us: they exist only in memory. 0.2.0 sends the same, but for a few fields."""
+        """From the server before us: they exist only in memory."""
         for session_id, fields in mapping(order.get("sessions")).items():
-            if fields.get("sandbox", self._sandbox) != self._sandbox:
-                continue
-            launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
-            transcript = Path(launch.transcript)
-            if fields.get("id", session_id) != session_id:  # 0.2.0 describes a session by its fork
-                transcript = transcript.with_name(f"{session_id}.jsonl")
-            launch = launch._replace(transcript=str(transcript), pid=max(launch.pid, 0))
-            project, script = Path(fields.get("project", launch.folder)), fields.get("script", core.SCRIPT)
-            settings = Settings(project, launch.environment, script)
-            session = self.state.sessions.add(session_id, launch, settings)
-            session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
+            settings = Settings(Path(fields["project"]), fields["environment"], fields["script"])
             self.note_settings(settings)
+            if self._bot:
+                self._bot.inherit(session_id, fields, settings)
             self._adopt([settings])
-
-    def _connect(self, settings: Settings) -> Json:
-        for session in self.state.sessions.all():  # those that were open before `setup` belong to the new app too
-            session.settings = session.settings.reread()
-        if chat := self.note_settings(settings):
-            await_link(chat.link)
-            return {}
-        return {"page": self.page_for(Address.of(settings))}
-
-    def _try_app(self, order: Json, settings: Settings, peer: Peer) -> Json:
-        app = Destination(*order["app"])._replace(network=settings.network)
-        with self._under_way:
-            Trial(peer, self._chat_for(app, None), self.state, settings).run(app)
-        return {}
 
     def _obey(self, order: Json, peer: Peer) -> Json:
         name = order.get("do")
@@ -4897,18 +5036,20 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if name == "listen":
             self.take_sessions(order)
         if name == "wake":
-            self.state.outbox.wake()
-        if name == "sessions":
-            self.state.sessions.await_bridges()
-            lang = string(order.get("lang"))
-            rows = status_rows(self.state.sessions, self.state.requests, None)
-            return {**self.status(), "text": status_text(rows, status_notes(self.state.outbox, lang), lang)}
-        if name not in ("connect", "try_app"):
+            self.outbox.wake()
+        if name not in ("connect", "try_app", "sessions"):
             return self.status()
         settings = Settings(Path(order["project"]), order["environment"], order["script"])
         if name == "connect":
-            return self._connect(settings)
-        return self._try_app(order, settings, peer)
+            self.note_settings(settings)
+        if order.get("is_new_app"):  # sessions that were open before `setup` belong to it too
+            self._renew_bridges()
+        if name == "connect" and not settings.app:
+            return {"page": self.page_for(Address.of(settings))}
+        if name == "sessions" and not self._bot:
+            return self.status()
+        with self._under_way:
+            return {**self._load_bot().obey(order, settings, peer), **self.status()}
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         request.settimeout(core.START_SECONDS)
@@ -4933,8 +5074,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
     # Its lifetime.
 
     def _has_replies(self) -> bool:
-        """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
-        return any(session.replies for session in self.state.sessions.all())
+        return self._bot is not None and self._bot.has_replies()
 
     def _stop_listening(self) -> None:
         self._leaving.acquire()  # for good: a second caller waits here for the end of the process
@@ -4942,16 +5082,15 @@ class Server(socketserver.ThreadingUnixStreamServer):
             core.remove(core.STATE / core.SOCKET_NAME)
 
     def _exit(self) -> NoReturn:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.leave_running()
+        if self._bot:
+            self._bot.leave()
         os._exit(0)
 
     def _finish_sends(self) -> None:
         """And begin no other, so that the next server neither loses a card nor repeats one."""
         patience = Deadline(time.time() + CLOSING_SECONDS)
         wait_until(lambda: not self._unsaved.count, patience.left())
-        for sender in self.state.outbox.senders():
+        for sender in self.outbox.senders():
             sender.sending.acquire(timeout=patience.left())
 
     def hand_over(self, script: str, caller: Peer | None = None) -> NoReturn:
@@ -4960,7 +5099,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
         if caller:
             caller.hang_up()
         self._finish_sends()
-        sessions = {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
+        sessions = self._bot.for_successor() if self._bot else {}
         if os.path.isfile(script):
             with contextlib.suppress(OSError):
                 reader, writer = os.pipe()
@@ -4979,47 +5118,38 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def stop(self) -> NoReturn:
         """Leave waiting requests to the terminal, and tell those who wait for a reply to run."""
         self._stop_listening()
-        state = self.state
-        for bridge in state.sessions.bridges():
-            bridge.peer.tell("done")
-        for request in state.requests.waiting():
+        for peer in list(self._bridges):
+            peer.tell("done")
+        for request in self.requests.waiting():
             request.close(Ending.STOPPED)
-        for session in state.sessions.all():
-            for reply in list(session.replies):
-                reply.say_last_words()
+        if self._bot:
+            self._bot.say_last_words()
 
         def is_done() -> bool:
-            is_sending = any(sender.entries and not sender.failure for sender in state.outbox.senders())
-            return not state.requests.all() and not is_sending
+            is_sending = any(sender.entries and not sender.failure for sender in self.outbox.senders())
+            return not self.requests.all() and not is_sending
 
         wait_until(is_done, CLOSING_SECONDS)
         self._finish_sends()
         self._exit()
 
     def _is_needed(self) -> bool:
-        state = self.state
         if time.monotonic() < self._last_used + LINGER_SECONDS or core.age(core.MARKS / core.LAST_CARD) < core.DAY:
             return True
-        if self._under_way.count or state.requests.all() or state.outbox.entries():
+        if self._under_way.count or self.requests.all() or self.outbox.entries():
             return True
         if any(record.get("held") for record in map(core.read_state, core.OUTBOX.glob("*.json"))):
             return True
-        records = open_clients()
-        return any(each.channel or each.replies or each.is_open(records) for each in state.sessions.all())
+        return bool(self._bridges or self._clients or (self._bot and self._bot.is_needed()))
 
     def _tidy(self) -> None:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.close_if_idle()
-            session.close_answered_questions()
+        if self._bot:
+            self._bot.tidy()
+        self._clients -= {pid for pid in list(self._clients) if not pid or not core.is_alive(pid)}
         with self._lock:
             projects = list(self._projects.values())[::-1]
-            for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
-                self._chats.pop(key).close()
-        if self.state.outbox.entries() or any(core.OUTBOX.glob("*.json")):  # the user may have mended their settings
+        if self.outbox.entries() or any(core.OUTBOX.glob("*.json")):  # the user may have mended their settings
             self._adopt([settings.reread() for settings in projects])
-        core.prune(FILES, FILE_SECONDS, 2000)
-        core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
     def run(self, *, leaves_when_idle: bool) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: start_thread(self.stop))
@@ -5141,30 +5271,27 @@ def mod_text() -> str:
 
 
 def plugin_files(hooks: dict[str, Json]) -> dict[Path, str]:
-    registered = {
-        "hooks": {event: [{"hooks": [entry]}] for event, entry in hooks.items()},
-        "modules": ["./register.js"],
-    }
-    return {
-        core.PLUGIN / ".claude-plugin" / "plugin.json": json.dumps(MANIFEST, indent=2) + "\n",
-        core.PLUGIN / "hooks" / "register.js": mod_text(),
-        core.PLUGIN_HOOKS: json.dumps(registered, indent=2) + "\n",
-    }
+    registered: Json = {"hooks": {event: [{"hooks": [entry]}] for event, entry in hooks.items()}}
+    files = {core.PLUGIN / ".claude-plugin" / "plugin.json": json.dumps(MANIFEST, indent=2) + "\n"}
+    with contextlib.suppress(Problem):  # without the bot there is no mod
+        files[core.PLUGIN / "hooks" / "register.js"] = bot_class().mod_text()
+        registered["modules"] = ["./register.js"]
+    return {**files, core.PLUGIN_HOOKS: json.dumps(registered, indent=2) + "\n"}
 
 
-def client_version(settings: Settings) -> tuple[int, ...]:
-    """() if there is no Claude Code to ask."""
+def client_version(settings: Settings) -> tuple[int, ...] | None:
+    """None if there is no Claude Code to ask."""
     import subprocess
 
     if not (program := claude_program(settings["CLAUDE_COMMAND"], os.environ)):
-        return ()
+        return None
     try:
         done = subprocess.run([*program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
-        return ()
+        return None
     if found := re.match(rb"\s*([0-9]+)\.([0-9]+)\.([0-9]+)", done.stdout):
         return tuple(map(int, found.groups()))
-    return ()
+    return None
 
 
 # --- 20. App set-up ---------------------------------------------------------------------------------------------------
@@ -5338,17 +5465,18 @@ def server_connection() -> Any:
     if core.forward(envelope, may_start=True) == b"done" and (connection := core.connect_to_server()):
         return connection
     if core.ask_server({"do": "status"}):
-        raise Problem(
-            "the running server is in another container, or is an older one that still has a request waiting. "
-            f"Answer that, or run: python3 {core.SERVER_SCRIPT} stop"
-        )
+        raise Problem(f"the running server is in another container. To end it: python3 {core.SERVER_SCRIPT} stop")
     raise Problem(f"the server did not start: run python3 {core.SERVER_SCRIPT} to see why")
+
+
+def order_for(name: str, settings: Settings) -> Json:
+    environment = dict(settings.environment)
+    return {"do": name, "project": str(settings.project), "environment": environment, "script": settings.script}
 
 
 def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json]:
     """The server's lines in answer to an order. Raises Problem for one that tells of an error."""
-    order = {"protocol": core.PROTOCOL, "do": name, **fields}
-    order.update(project=str(settings.project), environment=dict(settings.environment), script=settings.script)
+    order = {"protocol": core.PROTOCOL, **order_for(name, settings), **fields}
     with socket.socket(fileno=server_connection().detach()) as connection, connection.makefile("rb") as reader:
         connection.settimeout(None)
         connection.sendall(json.dumps(order).encode() + b"\n")
@@ -5398,7 +5526,7 @@ def setup_app(options: Json) -> None:
     core.claim_once(core.LAST_CARD)
     settings = Settings(core.HOME)
     if settings.destination == app:
-        next(answers_to("connect", settings))
+        next(answers_to("connect", settings, is_new_app=True))
     else:
         print(f"Note: {settings.destination or 'a mistyped setting'} comes before it. Remove that to use this app.")
     print(
@@ -5411,83 +5539,92 @@ def setup_app(options: Json) -> None:
 # --- 21. Command line -------------------------------------------------------------------------------------------------
 
 
-class Commands:
-    """What claude_notify.py's commands need from this file."""
+def client_lacks_plugins() -> bool:
+    version = client_version(Settings(core.HOME))
+    return version is not None and version < OLDEST_CLIENT_WITH_PLUGINS
 
-    def client_lacks_plugins(self) -> bool:
-        return () < client_version(Settings(core.HOME)) < OLDEST_CLIENT_WITH_PLUGINS
 
-    def write_plugin(self, hooks: dict[str, Json]) -> bool:
-        """Whether anything had to change."""
-        has_changed = False
-        for path, text in plugin_files(hooks).items():
-            if not path.is_file() or path.read_bytes() != text.encode():
-                core.write_atomically(path, text.encode())
-                has_changed = True
-        return has_changed
+def write_plugin(hooks: dict[str, Json]) -> bool:
+    """Whether anything had to change."""
+    has_changed = False
+    for path, text in plugin_files(hooks).items():
+        if not path.is_file() or path.read_bytes() != text.encode():
+            core.write_atomically(path, text.encode())
+            has_changed = True
+    return has_changed
 
-    def write_launcher(self) -> None:
-        import shlex
-        import shutil
 
-        is_on_path = core.LAUNCHER.parent in map(Path, os.get_exec_path())
-        is_taken = os.path.lexists(core.LAUNCHER) or shutil.which(core.LAUNCHER.name)
-        if core.INSTALLED_BY_PIP or not is_on_path or (is_taken and not core.is_our_launcher()):
-            return
-        command = shlex.join(["python3", "-I", "-c", core.RUN_CACHED, core.SCRIPT])
-        content = core.LAUNCHER_HEAD + os.fsencode(f'exec {command} "$@"\n')
-        core.LAUNCHER.parent.mkdir(parents=True, exist_ok=True)
-        if not is_taken or core.LAUNCHER.read_bytes() != content:
-            core.write_atomically(core.LAUNCHER, content, 0o755)
-        print(f"The command claude-notify is in {core.LAUNCHER.parent}.")
+def write_launcher() -> None:
+    import shlex
+    import shutil
 
-    def setup_app(self, options: Json) -> None:
-        try:
-            setup_app(options)
-        except OSError as error:
-            raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
+    is_on_path = core.LAUNCHER.parent in map(Path, os.get_exec_path())
+    is_taken = os.path.lexists(core.LAUNCHER) or shutil.which(core.LAUNCHER.name)
+    if core.INSTALLED_BY_PIP or not is_on_path or (is_taken and not core.is_our_launcher()):
+        return
+    command = shlex.join(["python3", "-I", "-c", core.RUN_CACHED, core.SCRIPT])
+    content = core.LAUNCHER_HEAD + os.fsencode(f'exec {command} "$@"\n')
+    core.LAUNCHER.parent.mkdir(parents=True, exist_ok=True)
+    if not is_taken or core.LAUNCHER.read_bytes() != content:
+        core.write_atomically(core.LAUNCHER, content, 0o755)
+    print(f"The command claude-notify is in {core.LAUNCHER.parent}.")
 
-    def status(self) -> str:
-        lang = Settings(core.current_project()).lang
-        if text := core.ask_server({"do": "sessions", "lang": lang}).get("text"):
-            return str(text)
-        rows = [stranger_row(record) for record in open_clients() if record.get("sessionId")]
-        return status_text(rows, status_notes(Outbox(), lang), lang)
 
-    def with_buttons(self, event: HookEvent, notice: Notice) -> Notice:
-        """For --dry-run."""
-        if event.name != "PermissionRequest" or not seconds_to_wait(event):
-            return notice
-        if event.settings.app:
-            return RequestCard(event, "dry-run").notice()
-        address = Address.of(event.settings)
-        return with_links(event, address.page(address.port or 80), "dry-run")
+def check_sessions(settings: Settings) -> str:
+    records = [record for record in open_clients() if record.get("sessionId")]
+    lines, reached = [f"{len(records)} open"], core.ask_server(order_for("sessions", settings)).get("bridges", [])
+    for record in records:
+        verdict = "replies run in a fork; to change that, run /reload-plugins in it (Claude Code 2.1.287 or later)"
+        if record["sessionId"] in reached:
+            verdict = "replies reach its terminal"
+        elif string(record.get("entrypoint")).startswith("sdk"):
+            verdict = "it has no terminal"
+        lines.append(f"{stranger_row(record).name}: {verdict}")
+    return "\n       ".join(lines)
 
-    def check_buttons(self, settings: Settings) -> str:
-        """`doctor` is the only command that shows the passcode."""
-        answer = next(answers_to("connect", settings))
-        if not settings.app:
-            reach = "on this computer only" if Address.of(settings).links_are_local else "wherever that can be reached"
-            return f"links point to {answer['page']}, and open {reach}. Passcode: {passcode()}"
-        heard = "No message has been heard yet: send the bot /help, which it should answer"
-        if heard_file(settings.app).exists():
-            heard = "Messages have been heard"
-        line = f"in the chat: the long connection is up. {heard}. To test a press, run setup --app"
-        if lacks_read_scope(settings.app):
-            line += f", which also adds {READ_SCOPE}: without it, files and missed messages are not taken"
-        return line
 
-    def check_sessions(self) -> str:
-        records = [record for record in open_clients() if record.get("sessionId")]
-        lines, reached = [f"{len(records)} open"], core.ask_server({"do": "sessions"}).get("bridges", [])
-        for record in records:
-            verdict = "replies run in a fork; to change that, run /reload-plugins in it (Claude Code 2.1.287 or later)"
-            if record["sessionId"] in reached:
-                verdict = "replies reach its terminal"
-            elif string(record.get("entrypoint")).startswith("sdk"):
-                verdict = "it has no terminal"
-            lines.append(f"{stranger_row(record).name}: {verdict}")
-        return "\n       ".join(lines)
+def check_chat(settings: Settings) -> str:
+    assert settings.app
+    next(answers_to("connect", settings))
+    heard = "No message has been heard yet: send the bot /help, which it should answer"
+    if heard_file(settings.app).exists():
+        heard = "Messages have been heard"
+    line = f"in the chat: the long connection is up. {heard}. To test a press, run setup --app"
+    if lacks_read_scope(settings.app):
+        line += f", which also adds {READ_SCOPE}: without it, files and missed messages are not taken"
+    return line
+
+
+def check_page(settings: Settings) -> str:
+    """`doctor` is the only command that shows the passcode."""
+    page = next(answers_to("connect", settings))["page"]
+    reach = "on this computer only" if Address.of(settings).links_are_local else "wherever that can be reached"
+    return f"links point to {page}, and open {reach}. Passcode: {passcode()}"
+
+
+def checks(settings: Settings) -> dict[str, Callable[[], str]]:
+    """For `doctor`."""
+    if settings.app:
+        return bot_class().checks(settings)
+    return {"Buttons": lambda: check_page(settings)}
+
+
+def connect_app(options: Json) -> None:
+    bot_class().setup_app(options)
+
+
+def list_sessions(settings: Settings) -> str:
+    return bot_class().status_text(settings)
+
+
+def with_buttons(event: HookEvent, notice: Notice) -> Notice:
+    """For --dry-run."""
+    if event.name != "PermissionRequest" or not seconds_to_wait(event):
+        return notice
+    if event.settings.app:
+        return bot_class().request_notice(event)
+    address = Address.of(event.settings)
+    return with_links(event, address.page(address.port or 80), "dry-run")
 
 
 def serve_on_demand() -> NoReturn:
@@ -5507,7 +5644,8 @@ def serve_on_demand() -> NoReturn:
 def serve_in_foreground() -> NoReturn:
     settings = Settings(Path.cwd())
     server = Server()
-    if server.note_settings(settings):
+    server.note_settings(settings)
+    if settings.app:
         print(f"Listening to {settings.app}. Ctrl-C stops the server.", flush=True)
     else:
         print(f"Links point to {server.page_for(Address.of(settings))}. Ctrl-C stops the server.", flush=True)

@@ -177,7 +177,7 @@ def spawn_server(script: str, pipes: dict[int, int]) -> None:
     os.waitpid(spawn_detached(command, environment, pipes), 0)
 
 
-def start_server(*, replace: bool = False) -> _socket.socket | None:
+def start_server() -> _socket.socket | None:
     """Connect to a new server, or to the one that another hook has just started."""
     import fcntl
 
@@ -186,7 +186,7 @@ def start_server(*, replace: bool = False) -> _socket.socket | None:
             os.makedirs(folder, 0o700, exist_ok=True)
         with open(os.open(os.path.join(STATE_DIR, "start.lock"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as start_lock:
             fcntl.flock(start_lock, fcntl.LOCK_EX)
-            if not replace and (connection := connect_to_server()):
+            if connection := connect_to_server():
                 return connection
             ready, server_output = os.pipe()  # it closes once the server listens, or has failed to
             spawn_server(SERVER_SCRIPT, {1: server_output})
@@ -259,19 +259,14 @@ def forward(envelope: dict[str, object], *, may_start: bool) -> bytes:
     connection = connect_to_server()
     if not may_start:
         return converse(connection, envelope, HAND_OFF_SECONDS) if connection else b"work"
-    has_replaced = False
     for _ in range(10):
         connection = connection or start_server()
         if not connection:
             break
-        word = converse(connection, envelope, START_SECONDS)
-        if word.startswith(b"{") and not has_replaced:  # a server from before protocol 3 cannot hand over by itself
-            connection, has_replaced = start_server(replace=True), True
-        elif word:
+        if word := converse(connection, envelope, START_SECONDS):
             return word
-        else:
-            time.sleep(0.05)
-            connection = connect_to_server()
+        time.sleep(0.05)
+        connection = connect_to_server()
     return b"work"
 
 
@@ -354,15 +349,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
     from http.client import HTTPConnection
     from ssl import SSLContext
-
-    from callback_server import Commands
 
 # --- 2. Settings ------------------------------------------------------------------------------------------------------
 
@@ -4608,17 +4601,35 @@ def can_have_server() -> bool:
     return sys.platform != "win32" and os.path.isfile(SERVER_SCRIPT)
 
 
-def server_commands() -> Commands:
-    """The part of the command line that lives in callback_server.py."""
+class Companion(Protocol):
+    """What the commands use of callback_server.py."""
+
+    def client_lacks_plugins(self) -> bool: ...
+
+    def write_plugin(self, hooks: dict[str, Json]) -> bool: ...
+
+    def write_launcher(self) -> None: ...
+
+    def connect_app(self, options: Json) -> None: ...
+
+    def list_sessions(self, settings: Settings) -> str: ...
+
+    def with_buttons(self, event: HookEvent, notice: Notice) -> Notice: ...
+
+    def checks(self, settings: Settings) -> dict[str, Callable[[], str]]: ...
+
+
+def companion() -> Companion:
+    """The one place where this file reaches callback_server.py. Raises Problem."""
     if not can_have_server():
         raise Problem(f"this needs {NEEDS_SERVER}")
     sys.modules.setdefault("claude_notify", sys.modules[__name__])  # or it would load a second copy of this file
     sys.path.insert(0, os.path.dirname(SCRIPT))
     try:
-        from callback_server import Commands
+        import callback_server
     except Exception as error:
         raise Problem(f"{SERVER_SCRIPT} is damaged ({error!r}): install it again") from None
-    return Commands()
+    return callback_server
 
 
 def ask_server(order: Json, connection: _socket.socket | None = None) -> Json:
@@ -4755,7 +4766,7 @@ def remove_plugin() -> bool:
 def install_hooks(in_settings: bool) -> None:
     hooks = {event: hook_entry(event) for event in EVENTS}
     try:
-        commands = server_commands()
+        commands = companion()
     except Problem as problem:
         register(hooks)
         remove_plugin()
@@ -4896,7 +4907,7 @@ def setup_app(secret: str | None, options: Json) -> None:
         )
     if options.get("app_id") and not secret and os.isatty(0):
         secret = getpass.getpass("App Secret: ")
-    server_commands().setup_app({**options, "secret": secret})
+    companion().connect_app({**options, "secret": secret})
 
 
 def connect(webhook: str | None = None, secret: str | None = None, **app_options: Any) -> bool:
@@ -5011,7 +5022,7 @@ def unmute() -> int:
 
 
 def status() -> int:
-    print(server_commands().status())
+    print(companion().list_sessions(Settings(current_project())))
     return 0
 
 
@@ -5025,7 +5036,7 @@ def dry_run() -> None:
     print(*remarks, sep="\n", file=sys.stderr)
     if notice := plan.notice:
         if can_have_server():
-            notice = server_commands().with_buttons(event, notice)
+            notice = companion().with_buttons(event, notice)
         write_line(encode(signed(render(notice), event.settings.destination)))
 
 
@@ -5116,16 +5127,18 @@ def check_thinking(project: Path) -> str:
     )
 
 
-def check_buttons(settings: Settings) -> str:
+def server_checks(settings: Settings) -> dict[str, Callable[[], str]]:
     if not can_have_server():
-        return f"none: they need {NEEDS_SERVER}"
-    return server_commands().check_buttons(settings)
+        return {"Buttons": lambda: f"none: they need {NEEDS_SERVER}"}
+    try:
+        return companion().checks(settings)
+    except Problem as problem:
+        why = problem
 
+    def fail() -> str:
+        raise why
 
-def check_sessions(settings: Settings) -> str:
-    if not (settings.app and can_have_server()):
-        return "replies need an app, and the server"
-    return server_commands().check_sessions()
+    return {"Buttons": fail}
 
 
 def doctor() -> int:
@@ -5138,8 +5151,7 @@ def doctor() -> int:
         "Feishu": lambda: check_feishu(settings),
         "LLM": lambda: check_llm(settings.llm),
         "Thinking": lambda: check_thinking(settings.project),
-        "Buttons": lambda: check_buttons(settings),
-        "Sessions": lambda: check_sessions(settings),
+        **server_checks(settings),
     }
     print(f"claude-notify {__version__}, Python {sys.version.split()[0]}")
     exit_code = 0

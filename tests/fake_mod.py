@@ -38,7 +38,11 @@ class Mod(Desk):
         self.wait_until_known()
 
     def wait_until_known(self):
-        until(lambda: self.session in self._box.status().get("bridges", []))
+        until(
+            lambda: (
+                (bridges := self._box.status().get("bridges")) and (self.session in bridges or not self._box.has_bot)
+            )
+        )
 
     def close(self):
         os.killpg(self.bridge.pid, signal.SIGKILL)

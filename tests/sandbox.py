@@ -216,6 +216,10 @@ class Sandbox:
         return [path.name for path in self.home.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
 
     @property
+    def has_bot(self):
+        return bool(self.status().get("apps"))
+
+    @property
     def log(self):
         path = self.folder / "claude-notify.log"
         return path.read_text(encoding="utf-8") if path.exists() else ""

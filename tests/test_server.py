@@ -5,17 +5,14 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-import isolation
-from browser import press
 from fake_app import APP_ID, OWNER, ChatMessage
-from sandbox import HEADLESS, INTERACTIVE, MODULES, REPOSITORY, Desk, decision, set_constants
+from sandbox import HEADLESS, INTERACTIVE, MODULES, Desk, decision, set_constants
 from stand_in import until
 
 
@@ -124,15 +121,6 @@ def test_a_session_that_was_left_stays_closed_after_an_upgrade(chat_box, app):
 STORED = json.loads((Path(__file__).parent / "stored_by_0_2_0.json").read_text(encoding="utf-8"))
 
 
-def check_out_0_2_0(folder):
-    folder.mkdir()
-    for name in MODULES:
-        shown = subprocess.run(["git", "-C", REPOSITORY, "show", f"8e7cb60:{name}"], capture_output=True)
-        if shown.returncode:
-            isolation.missing("needs the repository's history")
-        (folder / name).write_bytes(shown.stdout)
-
-
 def test_what_0_2_0_stored_opens_whole_under_its_registered_command(chat_box, app):
     box = chat_box
     destination = hashlib.sha256(json.dumps([app.origin, APP_ID, OWNER]).encode()).hexdigest()[:24]
@@ -150,43 +138,3 @@ def test_what_0_2_0_stored_opens_whole_under_its_registered_command(chat_box, ap
     assert sorted(card["card"]["header"]["subtitle"]["content"] for card in app.cards) == ["Held?", "Parked?"]
     assert open_card.title.startswith("No longer waiting")
     assert box.reply_to(app, SimpleNamespace(id=question))["prompt"] == "go"
-
-
-def test_an_upgrade_while_0_2_0_runs_with_a_parked_card_a_held_card_and_a_waiting_request(bare_box, app):
-    box = bare_box
-    check_out_0_2_0(box.folder)
-    app.limits_rate = False
-    box.cli("install")
-    box.configure(**app.settings, NOTIFY_LANG="en")
-    box.use_client(REPOSITORY / "tests/fake_claude.py")
-    old_command, desk = box.command(), Desk(box)
-    box.fire(box.turn("Sent?"), {**HEADLESS, "ANTHROPIC_BASE_URL": "http://gateway.invalid"})
-    hook = box.ask(box.request(command="make") | {"session_id": "waiting"})
-    request = app.wait(2)
-    app.script = [(400, {"code": 230006})]
-    box.fire(box.turn("Parked?") | {"session_id": "parked"})
-    box.fire(box.turn("Held?") | {"session_id": "held"}, desk.env, wait=False)
-    until(lambda: len(box.outbox) == 3 and all(path.read_bytes() for path in box.outbox))
-    old = box.status()["pid"]
-
-    box.install()
-    box.run(old_command, stdin=box.turn("Meanwhile?") | {"session_id": "meanwhile"})
-    desk.last_key(999)
-    for words in ("Meanwhile?", "Parked?", "Held?"):
-        app.card_with(words)
-    app.click(request, "Approve")
-    assert decision(hook) == {"behavior": "allow"}
-    until(lambda: box.status().get("protocol") and old not in box.processes() and len(app.links) == 2)
-    assert box.reply_to(app, app.wait())["env"]["ANTHROPIC_BASE_URL"] == "http://gateway.invalid"
-    app.card_with("Did: go")
-    assert len(app.cards) == 6
-
-
-def test_an_idle_server_of_0_2_0_in_another_folder_is_replaced(box, feishu):
-    check_out_0_2_0(old := box.root / "old")
-    server = box.start(["python3", old / "callback_server.py"])
-    server.stdout.readline()
-    hook = box.ask(box.request(command="make"))
-    press(feishu.wait(), "allow")
-    assert decision(hook) == {"behavior": "allow"}
-    assert server.wait(30) == 0
