@@ -57,7 +57,7 @@ from enum import Enum, auto
 from http.client import HTTPException, HTTPResponse, parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn, Protocol, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, Union
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
@@ -85,6 +85,9 @@ from claude_notify import (
     string,
     visible,
 )
+
+if TYPE_CHECKING:
+    from claude_notify_bot import Bot
 
 # --- 1. Wording -------------------------------------------------------------------------------------------------------
 
@@ -4533,6 +4536,7 @@ class Chat:
 
 # --- 18. Server -------------------------------------------------------------------------------------------------------
 
+BOT_FOLDER = "claude_notify_bot"
 TICK_SECONDS = 10
 REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes their cards
 LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
@@ -4544,7 +4548,7 @@ CONNECT_SECONDS = 25
 
 
 def installed_version() -> list[float]:
-    return [core.modified(Path(script)) for script in (core.SCRIPT, core.SERVER_SCRIPT)]
+    return [core.modified(Path(part)) for part in (core.SCRIPT, core.SERVER_SCRIPT, bot_folder() / "__init__.py")]
 
 
 def is_newer(header: Json) -> bool:
@@ -4644,177 +4648,24 @@ def await_link(link: Link) -> None:
         raise Problem(f"The long connection failed: {link.problem or LET_THROUGH}")
 
 
-class Bot:
-    """All that the server knows of the chat."""
-
-    def __init__(self, outbox: Outbox, requests: Requests) -> None:
-        sessions = Sessions(outbox)
-        requests.chat_view = RequestCard
-        self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
-        self._chats: dict[tuple[str, str], Chat] = {}
-        self._lock = threading.Lock()
-
-    def _chat_for(self, app: Destination, owner: Owner | None) -> Chat:
-        """Without an owner, the app is on trial."""
-        with self._lock:
-            is_new = (app.url, app.app_id) not in self._chats
-            if is_new:
-                self._chats[app.url, app.app_id] = Chat(app, self.state)
-            chat = self._chats[app.url, app.app_id]
-            if owner:
-                chat.add_owner(owner)
-            else:
-                chat.trial = app
-        if is_new:
-            chat.start()
-        else:
-            chat.link.wake(app)
-        return chat
-
-    def note_settings(self, settings: Settings) -> None:
-        if settings.app:
-            self._chat_for(settings.app, Owner(settings.app, settings))
-
-    def note_sent(self, destination: Destination, result: Delivery) -> None:
-        if chat := self._chats.get((destination.url, destination.app_id)):
-            chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
-            if not destination.follows_up:
-                chat.note_chat(destination, result.chat_id)
-
-    def send_when_due(self, card: core.PendingCard) -> None:
-        entry, session = card.entry, self.state.sessions.find(card.event.session)
-        question = None
-        if session and card.event.takes_replies and card.plan.topic is not core.Topic.DIALOG:
-            session.last_answer = entry.notice
-            if card.plan.topic is core.Topic.QUESTION:
-                session.add_question(question := Question(entry.notice, card.watch))
-                entry.on_end = functools.partial(session.note_question_card, question, entry)
-        if not card.hold():
-            return
-        book = None
-        if card.event.takes_replies:
-            entry.notice, book = with_earlier_pages(entry.notice, self.state.menus, entry.destination)
-        if question:
-            question.notice, question.book = entry.notice, book
-        self.state.outbox.add(entry)
-
-    def in_context(self, event: HookEvent, umask: int) -> HookEvent:
-        """The event, with what only the server knows about it."""
-        event = event._replace(takes_replies=bool(event.settings.app))
-        if not event.session:
-            return event
-        session = self.state.sessions.note_event(event, umask)
-        event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
-        if event.name in ("Stop", "StopFailure") and not session.bridge:  # which would tell of the turn's end
-            session.is_chat_turn = False
-        return event
-
-    def after_event(self, event: HookEvent) -> None:
-        if session := self.state.sessions.find(event.session):
-            session.close_answered_questions()
-            if event.name == "SessionEnd" and (bridge := session.bridge):  # its process may go on with another
-                threading.Timer(1, bridge.send, [{"do": "report"}]).start()
-
-    def serve_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
-        bridge = Bridge(peer, event, umask)
-        self.state.sessions.add_bridge(bridge)
-        bridge.send({"do": "report"})
-        peer.wait_until_gone()
-        self.state.sessions.remove_bridge(bridge)
-
-    def note_report(self, report: HookEvent) -> None:
-        session = self.state.sessions.note_report(report)
-        if session and session.questions and report.field("about") == "turn.start":
-            threading.Timer(core.CATCH_UP_SECONDS, session.close_answered_questions).start()
-
-    def obey(self, order: Json, settings: Settings, peer: Peer) -> Json:
-        """An order from `setup`, `doctor` or `status`."""
-        if order["do"] == "sessions":
-            self.state.sessions.await_bridges()
-            rows = status_rows(self.state.sessions, self.state.requests, None)
-            return {"text": status_text(rows, status_notes(self.state.outbox, settings.lang), settings.lang)}
-        if order["do"] == "try_app":
-            app = Destination(*order["app"])._replace(network=settings.network)
-            Trial(peer, self._chat_for(app, None), self.state, settings).run(app)
-        elif settings.app:
-            await_link(self._chat_for(settings.app, Owner(settings.app, settings)).link)
-        return {}
-
-    def status(self) -> Json:
-        with self._lock:
-            links = [chat.link for chat in self._chats.values()]
-        return {
-            "apps": {link.app.app_id: {"up": link.connected, "problem": link.problem} for link in links},
-            "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
-        }
-
-    def for_successor(self) -> Json:
-        return {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
-
-    def inherit(self, session_id: str, fields: Json, settings: Settings) -> None:
-        launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
-        session = self.state.sessions.add(session_id, launch, settings)
-        session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
-
-    def has_replies(self) -> bool:
-        """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
-        return any(session.replies for session in self.state.sessions.all())
-
-    def is_needed(self) -> bool:
-        return any(each.channel or each.replies for each in self.state.sessions.all())
-
-    def tidy(self) -> None:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.close_if_idle()
-            session.close_answered_questions()
-        with self._lock:
-            for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
-                self._chats.pop(key).close()
-        core.prune(FILES, FILE_SECONDS, 2000)
-        core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
-
-    def say_last_words(self) -> None:
-        for session in self.state.sessions.all():
-            for reply in list(session.replies):
-                reply.say_last_words()
-
-    def leave(self) -> None:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.leave_running()
-
-    # What the commands need, in their own process.
-
-    @staticmethod
-    def mod_text() -> str:
-        return mod_text()
-
-    @staticmethod
-    def setup_app(options: Json) -> None:
-        try:
-            setup_app(options)
-        except OSError as error:
-            raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
-
-    @staticmethod
-    def status_text(settings: Settings) -> str:
-        if text := core.ask_server(order_for("sessions", settings)).get("text"):
-            return str(text)
-        rows = [stranger_row(record) for record in open_clients() if record.get("sessionId")]
-        return status_text(rows, status_notes(Outbox(), settings.lang), settings.lang)
-
-    @staticmethod
-    def request_notice(event: HookEvent) -> Notice:
-        return RequestCard(event, "dry-run").notice()
-
-    @staticmethod
-    def checks(settings: Settings) -> dict[str, Callable[[], str]]:
-        return {"Buttons": lambda: check_chat(settings), "Sessions": lambda: check_sessions(settings)}
+def bot_folder() -> Path:
+    """Beside this file, or beside the file that it is a link to."""
+    beside = Path(core.SERVER_SCRIPT).with_name(BOT_FOLDER)
+    if beside.is_dir():
+        return beside
+    return Path(core.SERVER_SCRIPT).resolve().with_name(BOT_FOLDER)
 
 
 def bot_class() -> type[Bot]:
-    """The one place where this file reaches the bot's folder. Raises Problem."""
+    """The one place where this file reaches the bot. Raises Problem."""
+    if not bot_folder().is_dir():
+        raise Problem(f"buttons and replies in the chat need the folder {BOT_FOLDER}: copy it to {bot_folder()}")
+    sys.modules.setdefault("callback_server", sys.modules[__name__])  # or it would load a second copy of this file
+    sys.path.insert(0, str(bot_folder().parent))
+    try:
+        from claude_notify_bot import Bot
+    except Exception as error:
+        raise Problem(f"{bot_folder()} is damaged, or of another version ({error!r}): copy it again") from None
     return Bot
 
 

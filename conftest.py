@@ -25,7 +25,7 @@ pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "fake_mod",
 import isolation  # noqa: E402
 from fake_app import FeishuApp  # noqa: E402
 from fake_feishu import Feishu  # noqa: E402
-from sandbox import MODULES, REPOSITORY, SHORT_TIMES, Desk, Sandbox, set_constants  # noqa: E402
+from sandbox import REPOSITORY, SHORT_TIMES, Desk, Sandbox, copy_product, set_constants  # noqa: E402
 
 
 @pytest.fixture
@@ -51,11 +51,10 @@ def bare_box(tmp_path):
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
-    """The two modules, with short waits, and compiled."""
+    """The product, with short waits, and compiled."""
     folder = tmp_path_factory.mktemp("template")
     folder.chmod(0o700)
-    for name in MODULES:
-        shutil.copy(REPOSITORY / name, folder)
+    copy_product(REPOSITORY, folder)
     set_constants(folder, SHORT_TIMES)
     compileall.compile_dir(folder, quiet=1)
     return folder

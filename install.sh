@@ -24,7 +24,7 @@ python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' || {
 
 if [ "${1-}" = --uninstall ]; then
     python3 -B "$here/claude_notify.py" uninstall
-    rm -rf "$target/claude_notify.py" "$target/callback_server.py" "$target/__pycache__"
+    rm -rf "$target/claude_notify.py" "$target/callback_server.py" "$target/claude_notify_bot" "$target/__pycache__"
     echo "Your settings and log stay in $target; delete that folder to be rid of them."
     exit
 fi
@@ -37,4 +37,6 @@ for module in claude_notify.py callback_server.py; do
         mv "$target/$module.new" "$target/$module"
     }
 done
+rm -rf "$target/claude_notify_bot"
+cp -R "$here/claude_notify_bot" "$target"
 exec python3 "$target/claude_notify.py" install "$@"

@@ -23,6 +23,7 @@ SESSION = "5e5510aa-1111-4222-8333-444455556666"
 INTERACTIVE = {"CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_CODE_SESSION_ATTENDED": "1"}
 HEADLESS = {"CLAUDE_CODE_ENTRYPOINT": "sdk-cli", "CLAUDE_CODE_SESSION_ATTENDED": "0"}
 MODULES = ["callback_server.py", "claude_notify.py"]
+BOT = "claude_notify_bot"
 # In place of waits that would only make the tests slow.
 SHORT_TIMES = {
     "FIRST_RETRY_SECONDS": 0.1,
@@ -39,18 +40,24 @@ SHORT_TIMES = {
 
 
 def set_constants(folder, constants):
-    """Change numbers in a copy of the modules."""
+    """Change numbers in a copy of the product."""
     found = set()
-    for path in filter(Path.exists, (folder / name for name in MODULES)):
+    for path in folder.rglob("*.py"):
         text = before = path.read_text(encoding="utf-8")
         for name, value in constants.items():
             text, count = re.subn(rf"(?m)^{name} = .*$", f"{name} = {value!r}", text)
             found.update([name] * count)
         if text != before:
             path.write_text(text, encoding="utf-8")
-            for compiled in folder.glob(f"__pycache__/{path.stem}.*"):  # it may have the same second and size
+            for compiled in path.parent.glob(f"__pycache__/{path.stem}.*"):  # it may have the same second and size
                 compiled.unlink()
     assert found == set(constants)
+
+
+def copy_product(source, folder):
+    for name in MODULES:
+        shutil.copy(source / name, folder)
+    shutil.copytree(source / BOT, folder / BOT, ignore=shutil.ignore_patterns("__pycache__"))
 
 
 class Desk:

@@ -9,7 +9,7 @@ import pytest
 
 import isolation
 from browser import press
-from sandbox import MODULES, REPOSITORY, decision
+from sandbox import MODULES, REPOSITORY, copy_product, decision
 
 
 def works(box, feishu, buttons):
@@ -26,8 +26,8 @@ def works(box, feishu, buttons):
 
 def test_install_sh_from_a_clone_that_is_then_deleted(bare_box, feishu):
     (clone := bare_box.root / "a clone").mkdir()
-    for name in (*MODULES, "install.sh"):
-        shutil.copy(REPOSITORY / name, clone)
+    copy_product(REPOSITORY, clone)
+    shutil.copy(REPOSITORY / "install.sh", clone)
     assert bare_box.run([clone / "install.sh", "--webhook", feishu.url]).returncode == 0
     shutil.rmtree(clone)
     works(bare_box, feishu, buttons=True)

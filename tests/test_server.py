@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from fake_app import APP_ID, OWNER, ChatMessage
-from sandbox import HEADLESS, INTERACTIVE, MODULES, Desk, decision, set_constants
+from sandbox import HEADLESS, INTERACTIVE, Desk, copy_product, decision, set_constants
 from stand_in import until
 
 
@@ -89,8 +89,7 @@ def test_a_newer_version_takes_over_and_nothing_is_lost(chat_box, app, where):
     folder = box.folder
     if where != "in place":
         (folder := box.root / "newer").mkdir()
-        for name in MODULES:
-            shutil.copy(box.folder / name, folder)
+        copy_product(box.folder, folder)
     set_constants(folder, {"PROTOCOL": 4} if "protocol" in where else {"__version__": "0.10.0"})
     box.run(["python3", folder / "claude_notify.py"], stdin=box.turn("Newer?") | {"session_id": "newer"})
     assert "Newer?" in app.card_with("Newer?").text

@@ -1,0 +1,1 @@
+"""Claude Code's processes, files and mod. Nothing here knows of Feishu."""

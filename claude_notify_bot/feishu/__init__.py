@@ -1,0 +1,1 @@
+"""Feishu's wire formats and APIs. Nothing here knows of Claude Code."""
