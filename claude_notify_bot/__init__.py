@@ -24,14 +24,8 @@ from callback_server import (
     Requests,
     Sessions,
     State,
-    Trial,
-    await_link,
-    check_chat,
-    check_sessions,
-    mod_text,
     open_clients,
     order_for,
-    setup_app,
     status_notes,
     status_rows,
     status_text,
@@ -39,6 +33,9 @@ from callback_server import (
     with_earlier_pages,
 )
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
+from claude_notify_bot.claude.mod import mod_text
+from claude_notify_bot.setup import check_chat, check_sessions, setup_app
+from claude_notify_bot.trial import Trial, await_link
 
 
 class Bot:

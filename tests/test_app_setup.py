@@ -17,6 +17,7 @@ import pytest
 
 import callback_server as server
 import claude_notify as cn
+from claude_notify_bot.feishu.registration import register_app
 from fake_app import APP_ID, APP_SECRET, OWNER, READ_SCOPE
 from fake_mod import Mod
 from sandbox import REPOSITORY
@@ -228,7 +229,7 @@ def test_lark_and_slow_down(home, monkeypatch):
     replies, hosts, pauses = [begun, {"error": "slow_down"}, lark, {"error": "authorization_pending"}, made], [], []
     monkeypatch.setattr(server, "registration_step", lambda host, **_: hosts.append(host) or replies.pop(0))
     monkeypatch.setattr(time, "sleep", pauses.append)
-    app = server.register_app(cn.Settings(home))
+    app = register_app(cn.Settings(home))
     assert hosts == ["https://accounts.feishu.cn"] * 3 + ["https://accounts.larksuite.com"] * 2
     assert (app.url, app.owner, pauses) == ("https://open.larksuite.com", OWNER, [10, 10])
 

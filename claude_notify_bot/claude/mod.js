@@ -1,0 +1,80 @@
+// Written by claude-notify's install command. It relays between Claude Code and the server, and decides nothing.
+const BRIDGE = BRIDGE_COMMAND
+const REPORT = REPORT_COMMAND
+let turnId
+let isListening = false
+let reports = Promise.resolve()
+
+async function sendReport($, fields) {
+  const mode = await $.state.get({ plugin: 'engine', key: 'mode' })
+  const state = { session_id: await $.session.id(), cwd: await $.session.root(), turn_id: turnId }
+  const event = { hook_event_name: 'ModReport', ...state, permission_mode: mode.value, ...fields }
+  await $.process.run(['/bin/sh', '-c', REPORT], { stdin: JSON.stringify(event) })
+}
+
+// In order, and never in Claude Code's way.
+function report($, fields) {
+  if (isListening) reports = reports.then(() => sendReport($, fields)).catch(() => {})
+}
+
+async function carryOut($, order) {
+  if (order.session && order.session !== (await $.session.id())) throw new Error('the conversation has changed')
+  if (order.do === 'submit') return { drop: (await $.prompt.submit({ text: order.text, asUser: true })).drop }
+  if (order.do === 'command') return $.command.run({ command: order.command, args: order.args })
+  if (order.do === 'commands') return $.command.list()
+  if (order.do === 'abort') return $.turn.abort({ turnId })
+  if (order.do === 'stopTask') return $.tool.call({ tool: 'TaskStop', task_id: order.task })
+}
+
+async function obey($, order) {
+  try {
+    report($, { id: order.id, answer: { result: await carryOut($, order) } })
+  } catch (error) {
+    report($, { id: order.id, answer: { error: String(error) } })
+  }
+}
+
+async function listen($) {
+  const env = { CLAUDE_PROJECT_DIR: await $.session.root() }
+  const input = JSON.stringify({ hook_event_name: 'ModBridge' })
+  let unread = ''
+  isListening = true
+  for await (const { stream, text } of $.process.spawn({ argv: ['/bin/sh', '-c', BRIDGE], env, input })) {
+    if (stream !== 'stdout') continue
+    const lines = (unread + text).split('\n')
+    unread = lines.pop()
+    for (const line of lines) void obey($, JSON.parse(line))
+  }
+  isListening = false
+}
+
+export function register(on) {
+  on('session.start', async ($, e, next) => {
+    const started = await next(e)
+    if (e.isInteractive) listen($).catch(() => {})
+    return started
+  })
+  // An event name that a client does not know fails the whole module, and 2.1.287 lacks `session.state`.
+  on('session.*', { status: ['busy', 'idle', 'waiting'] }, ($, e, next) => {
+    report($, { about: 'status', status: e.status })
+    return next(e)
+  })
+  on('state.set', { plugin: 'engine', key: 'mode' }, ($, e, next) => {
+    report($, { about: 'mode', permission_mode: e.value })
+    return next(e)
+  })
+  on('turn.start', ($, e, next) => {
+    if (e.agentId === undefined) {
+      turnId = e.turnId
+      report($, { about: 'turn.start' })
+    }
+    return next(e)
+  })
+  on('turn.complete', ($, e, next) => {
+    if (e.agentId === undefined) {
+      turnId = undefined
+      report($, { about: 'turn.complete' })
+    }
+    return next(e)
+  })
+}
