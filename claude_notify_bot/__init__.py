@@ -13,7 +13,6 @@ from callback_server import (
     MAX_SESSIONS,
     QUESTIONS,
     Bridge,
-    Chat,
     Courier,
     Launch,
     Menus,
@@ -23,7 +22,6 @@ from callback_server import (
     RequestCard,
     Requests,
     Sessions,
-    State,
     open_clients,
     order_for,
     status_notes,
@@ -33,7 +31,9 @@ from callback_server import (
     with_earlier_pages,
 )
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
+from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.mod import mod_text
+from claude_notify_bot.commands import State
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
 from claude_notify_bot.trial import Trial, await_link
 

@@ -8,10 +8,8 @@ from collections.abc import Callable
 import claude_notify as core
 from callback_server import (
     LET_THROUGH,
-    Chat,
     Link,
     Peer,
-    State,
     new_card,
     random_code,
     say,
@@ -22,6 +20,8 @@ from callback_server import (
     wait_until,
 )
 from claude_notify import Block, Delivery, Destination, Json, Notice, OutboxEntry, Problem, Settings, plain
+from claude_notify_bot.chat import Chat
+from claude_notify_bot.commands import State
 
 PRESS_SECONDS = 600
 CONNECT_SECONDS = 25

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-import callback_server as server
 from fake_app import ChatMessage
+from fake_claude import COMMANDS
 from fake_feishu import tagged
 from fake_mod import Mod
 from sandbox import HEADLESS, SESSION, Desk, decision, keeps_waiting
@@ -201,11 +201,11 @@ def test_mute_and_unmute(box, app, slash):
 def test_help_lists_the_table_and_only_the_owner_is_answered(box, app, lang, words):
     box.configure(NOTIFY_LANG=lang)
     box.fire(box.turn("Done.") | {"session_id": SESSION})
-    for name in server.COMMANDS:
+    for name in COMMANDS:
         app.say(f"/{name}", user="ou_stranger")
     text = app.ask("/help").text
     assert words in text
-    assert [name for name in server.COMMANDS if f"\n/{name} " not in text] == []
+    assert [name for name in COMMANDS if f"\n/{name} " not in text] == []
     assert len(app.messages) == 1
 
 
