@@ -24,13 +24,10 @@ from callback_server import (
     Sessions,
     open_clients,
     order_for,
-    status_notes,
-    status_rows,
-    status_text,
-    stranger_row,
     with_earlier_pages,
 )
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
+from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State

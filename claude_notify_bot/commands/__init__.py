@@ -14,16 +14,13 @@ from callback_server import (
     COMMAND,
     CONFIRM_SECONDS,
     Action,
-    Activity,
     Book,
-    Changes,
     Courier,
     Menus,
     Reply,
     Request,
     RequestCard,
     Requests,
-    Row,
     Session,
     Sessions,
     callback_button,
@@ -31,14 +28,13 @@ from callback_server import (
     paginate,
     say,
     start_thread,
-    status_notes,
-    status_pages,
-    status_rows,
     text_notice,
     toast,
     with_earlier_pages,
 )
 from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, plain, string
+from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
+from claude_notify_bot.commands.diff import Changes
 
 MAX_CHOICES = 10
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it

@@ -1,0 +1,243 @@
+"""/diff: what a session has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import claude_notify as core
+from callback_server import Launch, find_program, say
+from claude_notify import Block, BlockKind, Problem, mapping, note, plain, string, visible
+
+MAX_DIFF_BYTES = 1_000_000
+MAX_LISTING_BYTES = 100_000_000
+MAX_LISTED_FILES = 50
+MAX_LISTED_COMMITS = 20
+GIT_SECONDS = 20
+# A repository's own configuration can name programs for each of these.
+GIT_WITHOUT_PROGRAMS = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "diff.autoRefreshIndex=false"]
+DIFF = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--ignore-submodules=all"]
+KEY_LINE = r"(?m)(?<=^[-+ ])[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the middle of a private key
+SUBMODULE_MODE = "160000"
+
+
+class Repository:
+    """Runs the user's git so that it writes nothing, and starts no program that the repository configures."""
+
+    def __init__(self, folder: str, environment: Mapping[str, str]) -> None:
+        self.folder = folder
+        self._program = find_program("git", environment) or "git"
+        self._environment = {**environment, "GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "none"}
+        self._environment.update(GIT_NO_LAZY_FETCH="1", GIT_LITERAL_PATHSPECS="1")
+        self._settings = [*GIT_WITHOUT_PROGRAMS, "core.quotePath=false"]
+        self.folder = self.text("rev-parse", "--show-toplevel").removesuffix("\n")
+        self.submodules = [
+            entry.partition("\t")[2] for entry in self.names("ls-files", "--stage") if entry.startswith(SUBMODULE_MODE)
+        ]
+        for key in self.names("config", "--list", "--name-only"):
+            if key.startswith("filter."):
+                if "=" in key or not key.isprintable():  # -c could not switch it off
+                    raise Problem("the repository configures a filter that cannot be switched off")
+                self._settings.append(f"{key}=")
+        for path in (Path(self.folder, name) for name in self.submodules):  # `git status` looks into each
+            if (path / ".git").exists() and not path.is_symlink() and "GIT_DIR" not in environment:
+                self._settings += Repository(str(path), environment)._settings
+        self._settings = list(dict.fromkeys(self._settings))
+
+    def output(self, *arguments: str, limit: int = MAX_LISTING_BYTES) -> bytes:
+        """A little more than `limit` at most. Raises Problem."""
+        import subprocess
+
+        command = [self._program, *(word for each in self._settings for word in ("-c", each)), *arguments]
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, cwd=self.folder, env=self._environment, **streams) as git:  # type: ignore[call-overload]
+            watchdog = threading.Timer(GIT_SECONDS, git.kill)
+            watchdog.start()
+            output: bytes = git.stdout.read(limit + 1)
+            if len(output) > limit:
+                git.kill()
+            git.wait()
+            watchdog.cancel()
+        if git.returncode and len(output) <= limit:
+            raise Problem(f"`git {arguments[0]}` exited with {git.returncode}; is {self.folder} a repository?")
+        return output
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.output(*arguments))
+
+    def names(self, command: str, *arguments: str) -> list[str]:
+        return self.text(command, "-z", *arguments).split("\0")[:-1]
+
+    def about(self, paths: list[str], *arguments: str) -> list[str]:
+        """`names` for some paths, of which a command line holds only so many. No paths is nothing, not all."""
+        batches = [paths[start : start + 200] for start in range(0, len(paths), 200)]
+        return [name for batch in batches for name in self.names(*arguments, "--", *batch)]
+
+    def commit(self, *conditions: str) -> str:
+        """The latest that meets them, or the empty tree."""
+        found = self.text("rev-list", "-1", "--first-parent", "--ignore-missing", *conditions, "HEAD", "--").strip()
+        return found or self.text("hash-object", "-t", "tree", "--stdin").strip()
+
+    def filtered(self, paths: list[str]) -> set[str]:
+        """Those that git does not store as they are, as with git-crypt. By the index's attributes too."""
+        answers = [*self.about(paths, "check-attr", "filter"), *self.about(paths, "check-attr", "--cached", "filter")]
+        return {path for path, value in zip(answers[::3], answers[2::3]) if value not in ("unspecified", "unset")}
+
+    def has_same_size(self, path: str) -> bool:
+        """As when it was last added. Without its filter, that is all that can be compared."""
+        size = re.search(r"\n  size: ([0-9]+)", self.text("ls-files", "--debug", "--", path))
+        return size is not None and Path(self.folder, path).lstat().st_size == int(size[1])
+
+
+def written_by_claude(transcript: Path) -> dict[str, set[str]]:
+    """For each file that the session or its subagents wrote or edited, the words that they put there."""
+    written: dict[str, set[str]] = {}
+    for path in [transcript, *core.subagent_folder(transcript).glob("*.jsonl")]:
+        for line in core.lines_backwards(path, wanted=core.is_conversation):
+            entry = core.parse_object(line) if b'"file_path"' in line else {}
+            for call in core.content_blocks(entry, "tool_use"):
+                arguments = mapping(call.get("input"))
+                if call.get("name") in core.EDITING_TOOLS:
+                    name = os.path.realpath(os.path.join(string(entry.get("cwd")), string(arguments.get("file_path"))))
+                    text = string(arguments.get("content") or arguments.get("new_string"))
+                    written.setdefault(name, set()).update(re.findall(r"\w+", text))
+    return written
+
+
+def began_at(transcript: Path) -> float:
+    with contextlib.suppress(OSError), open(transcript, "rb") as file:
+        for line in file:
+            if written := core.stamp(core.parse_object(line)):
+                return written
+    return time.time()
+
+
+def masked_diff(diff: str) -> str:
+    """Each side is masked as the text that it is: removed lines can stand between a label and its new value."""
+    lines = re.sub(r"(?m)^(@@ .*? @@).*", r"\1", diff).split("\n")  # git quotes any earlier line there, cut short
+    masked = list(lines)
+    for other_side in "-+":
+        numbers = [number for number, line in enumerate(lines) if not line.startswith(other_side)]
+        side = "\n".join(lines[number][1:] for number in numbers)
+        for number, text in zip(numbers, core.hide(side, core.find_secrets(side), keep_lines=True).split("\n")):
+            if text != lines[number][1:]:
+                masked[number] = lines[number][:1] + text
+    return re.sub(KEY_LINE, core.MASK, "\n".join(masked))
+
+
+class Changes:
+    """What `git status` lists, with the content of only what git tracks in clear, or Claude has written."""
+
+    def __init__(self, launch: Launch, lang: str) -> None:
+        self._git = Repository(launch.folder, launch.environment)
+        self._folder, self._transcript, self._lang = os.path.realpath(launch.folder), Path(launch.transcript), lang
+        self._counts: dict[str, tuple[int, int]] = {}  # lines added and removed, of the files that are shown
+        self._withheld: dict[str, str] = {}  # why each of the others is not: a key of WORDING
+        self._notes: list[Block] = []
+        self._diff = b""
+
+    @functools.cached_property
+    def _written(self) -> dict[str, set[str]]:
+        return written_by_claude(self._transcript)
+
+    def _in_full(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._git.folder, path))
+
+    def _add_tracked(self, paths: list[str], *revisions: str) -> None:
+        filtered, in_clear = self._git.filtered(paths), []
+        for path in paths:
+            is_inside = Path(self._in_full(path)).is_relative_to(self._folder)
+            if path in self._git.submodules:
+                self._withheld[path] = "submodule"
+            elif path in filtered:
+                self._withheld[path] = "filtered"
+            elif is_inside or self._in_full(path) in self._written:
+                in_clear.append(path)
+            else:
+                self._withheld[path] = "outside"
+        for line in self._git.about(in_clear, *DIFF, "--numstat", *revisions):
+            added, removed, path = line.split("\t", 2)
+            if added == "-":
+                self._withheld[path] = "binary"
+            else:
+                self._counts[path] = int(added), int(removed)
+        texts = [path for path in in_clear if path in self._counts]
+        for start in range(0, len(texts), 200):
+            if len(self._diff) <= MAX_DIFF_BYTES:
+                batch = texts[start : start + 200]
+                self._diff += self._git.output(*DIFF, *revisions, "--", *batch, limit=MAX_DIFF_BYTES)
+
+    def _add_new_file(self, path: str, *, is_filtered: bool) -> None:
+        """It is shown only if each word in it is Claude's: the user may have filled a key in since."""
+        file = Path(self._in_full(path))
+        self._withheld[path] = "filtered" if is_filtered else "untracked"
+        if is_filtered or file.is_symlink() or not file.is_file() or file.stat().st_size > MAX_DIFF_BYTES:
+            return
+        content = file.read_bytes()
+        if set(re.findall(r"\w+", content.decode("utf-8", "replace"))) <= self._written[str(file)]:
+            del self._withheld[path]
+            self._counts[path] = len(content.splitlines()), 0
+            self._diff += b"\n+".join([b"--- /dev/null\n+++ b/" + os.fsencode(path), *content.splitlines()]) + b"\n"
+
+    def _add_untracked(self, listed: list[str]) -> None:
+        """A new folder is listed as one name."""
+        written = [os.path.relpath(path, self._git.folder) for path in self._written] if listed else []
+        folders = tuple(name for name in listed if name.endswith("/"))
+        written = [path for path in written if path in listed or path.startswith(folders)]
+        self._withheld.update(dict.fromkeys(listed, "untracked"))
+        filtered = self._git.filtered(written)
+        for path in self._git.about(written, "ls-files", "--others", "--exclude-standard"):
+            if path in written:
+                self._add_new_file(path, is_filtered=path in filtered)
+
+    def _add_uncommitted(self) -> None:
+        status = {entry[3:]: entry[:2] for entry in self._git.names("status", "--porcelain", "--no-renames")}
+        tracked = [path for path, state in status.items() if state != "??"]
+        touched = [
+            path
+            for path in self._git.filtered([path for path in tracked if status[path] == " M"])
+            if path not in self._git.submodules
+            and self._git.has_same_size(path)
+            and self._in_full(path) not in self._written
+        ]
+        if touched:
+            self._notes.append(note(say(self._lang, "not_compared", len(touched))))
+        self._add_tracked([path for path in tracked if path not in touched], self._git.commit())
+        self._add_untracked([path for path, state in status.items() if state == "??"])
+
+    def _add_commits(self) -> list[Block]:
+        base, head = self._git.commit(f"--before=@{began_at(self._transcript):.0f} +0000"), self._git.commit()
+        if base == head:
+            return []
+        subjects = self._git.text("rev-list", "--oneline", f"-{MAX_LISTED_COMMITS}", head, f"^{base}", "--")
+        self._add_tracked(self._git.names(*DIFF, "--name-only", base, head), base, head)
+        lines = [say(self._lang, "commits"), *(core.short_line(line, 100) for line in subjects.splitlines())]
+        return [plain("\n".join(lines))]
+
+    def blocks(self) -> list[Block]:
+        """A summary, then the diff. Raises Problem or OSError."""
+        lang, blocks = self._lang, []
+        self._add_uncommitted()
+        if not self._counts and set(self._withheld.values()) <= {"untracked", "outside"}:
+            blocks = self._add_commits()
+        files = [(path, f"+{added} -{removed}") for path, (added, removed) in self._counts.items()]
+        files += [(path, say(lang, reason)) for path, reason in self._withheld.items()]
+        if not files:
+            return [*(blocks or [plain(say(lang, "no_changes"))]), *self._notes]
+        added, removed = (sum(count[column] for count in self._counts.values()) for column in (0, 1))
+        summary = [say(lang, "changes_total", len(files), added, removed)]
+        summary += [f"{core.short_line(path, 100)}  {remark}" for path, remark in files[:MAX_LISTED_FILES]]
+        if len(files) > MAX_LISTED_FILES:
+            summary.append(f"… +{len(files) - MAX_LISTED_FILES}")
+        blocks += [plain("\n".join(summary)), *self._notes]
+        if len(self._diff) > MAX_DIFF_BYTES:
+            return [*blocks, note(say(lang, "diff_too_large"))]
+        if diff := self._diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n"):
+            blocks.append(Block(BlockKind.CODE, visible(masked_diff(diff)), language="diff"))
+        return blocks
