@@ -13,7 +13,6 @@ from callback_server import (
     MAX_SESSIONS,
     QUESTIONS,
     Bridge,
-    Courier,
     Launch,
     Menus,
     Owner,
@@ -31,6 +30,7 @@ from claude_notify_bot.cards.status import status_notes, status_rows, status_tex
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State
+from claude_notify_bot.courier import Courier
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
 from claude_notify_bot.trial import Trial, await_link
 

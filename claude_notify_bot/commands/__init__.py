@@ -11,11 +11,9 @@ from typing import NamedTuple
 
 import claude_notify as core
 from callback_server import (
-    COMMAND,
     CONFIRM_SECONDS,
     Action,
     Book,
-    Courier,
     Menus,
     Reply,
     Request,
@@ -35,6 +33,7 @@ from callback_server import (
 from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, plain, string
 from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
 from claude_notify_bot.commands.diff import Changes
+from claude_notify_bot.courier import COMMAND, Courier
 
 MAX_CHOICES = 10
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
