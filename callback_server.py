@@ -16,11 +16,10 @@ Each section uses only those above it:
     10. Messages          what the owner sent, its files, and our word on it
     11. Launches          how a session was started, so that a run can keep to its limits
     12. Channels          the two ways into a conversation: the mod's bridge, and a run of our own
-    13. Sessions          what each is doing, and the question that it has open
-    14. Server            its socket, its lifetime, and its successor
-    15. Plugin            the files that `install` writes for Claude Code
-    16. App set-up        registration, pairing, the test press
-    17. Command line      this file's own, and its part of claude_notify.py's
+    13. Server            its socket, its lifetime, and its successor
+    14. Plugin            the files that `install` writes for Claude Code
+    15. App set-up        registration, pairing, the test press
+    16. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
@@ -2983,364 +2982,7 @@ class Run(Channel):
         return listed_commands(mapping(self.ask({"subtype": "initialize"}).get("result")).get("commands"))
 
 
-# --- 13. Sessions -----------------------------------------------------------------------------------------------------
-
-MAX_SESSIONS = 200
-QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
-MAX_QUESTIONS = 5
-PARTING_SECONDS = 5
-
-
-def open_clients() -> list[Json]:
-    """Claude Code's record of each of its running processes."""
-    records = []
-    for path in core.CLAUDE_SESSIONS.glob("*.json"):
-        if path.stem.isdecimal() and core.is_alive(int(path.stem)):
-            records.append({**core.read_state(path), "pid": int(path.stem)})
-    return records
-
-
-def likely_transcript(folder: str, session_id: str) -> Path:
-    """For a session that no hook has told us of."""
-    return Path(core.CLAUDE_DIR, "projects", core.transcript_folder_name(folder), f"{session_id}.jsonl")
-
-
-def turn_is_over(transcript: Path) -> bool:
-    for entry in map(core.parse_object, core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation)):
-        if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
-            return True
-        if entry.get("type") in ("user", "assistant"):
-            break
-    return False
-
-
-def running_tool(transcript: Path) -> str:
-    """The name of the last call, if it has no result yet."""
-    finished = b""
-
-    def wanted(head: bytes) -> bool:
-        nonlocal finished
-        if core.is_tool_result(head):
-            finished += head
-        return core.is_conversation(head) and (b'"assistant"' in head or b'"user"' in head)
-
-    for entry in map(core.parse_object, core.lines_backwards(transcript, 4 * core.BLOCK_BYTES, wanted)):
-        calls = core.content_blocks(entry, "tool_use")
-        open_calls = [call for call in calls if core.encode_text(string(call.get("id"))) not in finished]
-        if open_calls:
-            return string(open_calls[0].get("name"))
-        if core.is_reply(entry) or core.starts_turn(entry):
-            break
-    return ""
-
-
-class Question:
-    """A card that asks for a reply, and turns grey once it has one."""
-
-    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "", shown_at: float = NEVER) -> None:
-        self.notice, self.watch, self.message_id, self.shown_at = notice, watch, message_id, shown_at
-        self.is_answered = False
-        self.book: Book | None = None
-
-
-def as_replied(notice: Notice) -> Notice:
-    return notice._replace(headline=f"{say(notice.lang, 'was_replied')} · {notice.headline}", colour="grey")
-
-
-class Session:
-    def __init__(self, session_id: str, launch: Launch, settings: Settings, outbox: Outbox) -> None:
-        self.id, self.launch, self.settings = session_id, launch, settings
-        self.title = ""
-        self.is_attended = self.has_ended = False
-        self.is_new = False  # it has no transcript yet: a run of ours is to make it
-        self.is_chat_turn = False
-        self.last_turn_end = 0.0  # that its hooks have told us of
-        self.bridge: Bridge | None = None
-        self.run: Run | None = None
-        self.parent: Session | None = None  # that it is a fork of
-        self.fork: Session | None = None
-        self.forked_at = 0.0
-        self.parting = Deadline(0)  # its Claude Code outlives its bridge by moments
-        self.replies: deque[Reply] = deque()  # the first is being seen through
-        self.last_answer: Notice | None = None
-        self.changed = threading.Event()
-        self.lock = threading.RLock()
-        self._outbox = outbox
-        self.questions = self._stored_questions()
-
-    @property
-    def transcript(self) -> Path:
-        return Path(self.launch.transcript)
-
-    @property
-    def name(self) -> str:
-        self.title = self.title or core.session_title(self.transcript)
-        project = core.short_line(self.settings.project.name, 40)
-        return f"{project} · {core.short_line(self.title or self.id[:8], 40)}"
-
-    @property
-    def channel(self) -> Channel | None:
-        if self.run and self.run.is_open and (self.run.is_in_turn or not self.bridge):
-            return self.run
-        return self.bridge
-
-    def for_successor(self) -> Json:
-        """What the next server needs to know of it."""
-        where = {"project": str(self.settings.project), "script": self.settings.script}
-        return {**self.launch._asdict(), **where, "is_attended": self.is_attended, "has_ended": self.has_ended}
-
-    def clients(self, records: list[Json]) -> list[Json]:
-        """The running Claude Codes that have it open, other than our own run."""
-        found = []
-        for record in records:
-            is_own_process = record["pid"] == self.launch.pid and "sessionId" not in record
-            if (is_own_process or record.get("sessionId") == self.id) and not self._is_our_run(record["pid"]):
-                found.append(record)
-        return found
-
-    def _is_our_run(self, pid: int) -> bool:
-        try:
-            return self.run is not None and os.getsid(pid) == self.run.process.pid
-        except OSError:
-            return False
-
-    def is_open(self, records: list[Json]) -> bool:
-        """Whether a Claude Code other than our own run has it."""
-        if self.bridge or self.clients(records):
-            return True
-        pid = self.launch.pid
-        if self.has_ended or any(record["pid"] == pid for record in records) or (pid and self._is_our_run(pid)):
-            return False
-        if pid:
-            return core.is_alive(pid)
-        return self.is_attended and time.time() < self.launch.as_of + core.DAY  # its process cannot be traced
-
-    def is_in_turn(self, records: list[Json]) -> bool:
-        """Background work alone does not count."""
-        if self.channel and (self.channel.is_in_turn or self.bridge):
-            return self.channel.is_in_turn
-        return self.has_status(records, "busy") and not turn_is_over(self.transcript)
-
-    def has_status(self, records: list[Json], *statuses: str) -> bool:
-        return any(client.get("status") in statuses for client in self.clients(records))
-
-    def is_busy(self) -> bool:
-        records = open_clients()
-        return self.is_in_turn(records) or self.has_status(records, "waiting")
-
-    def current_fork(self) -> Session | None:
-        """Its fork, unless the conversation has gone on without it."""
-        if not self.fork or self.bridge:
-            return None
-        if self.fork.is_new:
-            return self.fork
-        prompt = core.last_prompt(self.transcript, self.fork.forked_at, time.time())
-        if self.launch.as_of > self.fork.forked_at or (prompt and prompt.time > self.fork.forked_at):
-            return None
-        return self.fork
-
-    def _stored_questions(self) -> list[Question]:
-        questions = []
-        for record in mappings(core.read_state(QUESTIONS / core.digest(self.id)).get("questions")):
-            watch = core.Watch(Path(string(record.get("transcript"))), core.number(record.get("fired")))
-            notice, shown_at = core.notice_from(record.get("notice")), core.number(record.get("shown_at"))
-            questions.append(Question(notice, watch, string(record.get("message_id")), shown_at))
-        return questions
-
-    def _store_questions(self) -> None:
-        records = [
-            {
-                "fired": question.watch.fired,
-                "transcript": str(question.watch.transcript),
-                "message_id": question.message_id,
-                "shown_at": question.shown_at,
-                "notice": core.notice_fields(question.notice._replace(controls=())),
-            }
-            for question in self.questions
-            if question.message_id
-        ]
-        if records:
-            core.write_state(QUESTIONS / core.digest(self.id), {"questions": records})
-        else:
-            core.remove(QUESTIONS / core.digest(self.id))
-
-    def add_question(self, question: Question) -> None:
-        with self.lock:
-            self.questions = [*self.questions, question][-MAX_QUESTIONS:]
-
-    def note_question_card(self, question: Question, entry: OutboxEntry, result: Delivery) -> None:
-        with self.lock:
-            question.shown_at = entry.attempted_at
-            if result.is_card:
-                question.message_id = result.message_id
-            if result.outcome is not Outcome.SENT and question in self.questions:
-                self.questions.remove(question)
-            if question.is_answered:  # while its card was on the way
-                self._grey(question)
-            self._store_questions()
-
-    def _grey(self, question: Question) -> None:
-        if question.book:
-            question.book.restyle = as_replied
-        if question.message_id and (app := self.settings.app):
-            notice = as_replied(question.notice)._replace(awaited=True, key="")
-            change = OutboxEntry(notice, app._replace(replaces=question.message_id), core.new_outbox_file())
-            change.store()
-            self._outbox.add(change)
-
-    def close_answered_questions(self, replied_at: float = 0) -> None:
-        """Those that were answered at the desk, or were asked before a reply from the chat."""
-        with self.lock:
-            answered = [each for each in self.questions if each.watch.fired < replied_at or each.watch.answered()]
-            for question in answered:
-                question.is_answered = True
-                self.questions.remove(question)
-                self._grey(question)
-            if answered:
-                self._store_questions()
-        if replied_at:
-            core.withdraw_held_cards(self.id, lambda record: core.number(record.get("fired")) < replied_at)
-
-    def waits_for_reply(self) -> bool:
-        self.close_answered_questions()
-        has_left = self.has_ended and self.is_attended
-        return not has_left and any(question.watch.fired > time.time() - core.DAY for question in self.questions)
-
-
-class Sessions:
-    """Every session that has spoken since the server started, the latest last."""
-
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
-        self._by_id: dict[str, Session] = {}
-        self._bridges: dict[int, Bridge] = {}  # by the process id of their Claude Code
-        self._lock = threading.RLock()
-        self._patience = Deadline(time.time() + core.RECONNECT_SECONDS + 1)
-
-    def await_bridges(self) -> None:
-        """A server that has only just started has not been found by the open terminals yet."""
-
-        def all_are_known() -> bool:
-            known = [bridge.event.client.pid for bridge in self.bridges() if self.find(bridge.session)]
-            return all(record["pid"] in known for record in open_clients() if record.get("entrypoint") == "cli")
-
-        if seconds := self._patience.left():
-            wait_until(all_are_known, seconds)
-
-    def all(self) -> list[Session]:
-        with self._lock:
-            return list(self._by_id.values())
-
-    def of_owner(self, owner: Owner) -> list[Session]:
-        return [session for session in self.all() if owner.has(session.settings.app)]
-
-    def find(self, session_id: str) -> Session | None:
-        return self._by_id.get(session_id)
-
-    def bridges(self) -> list[Bridge]:
-        with self._lock:
-            return list(self._bridges.values())
-
-    def add(self, session_id: str, launch: Launch, settings: Settings) -> Session:
-        """The session of that id, which is made if it is new."""
-        with self._lock:
-            session = self._by_id.pop(session_id, None) or Session(session_id, launch, settings, self._outbox)
-            self._by_id[session_id] = session
-            if len(self._by_id) > MAX_SESSIONS:
-                unused = (each for each in self._by_id.values() if not (each.channel or each.replies))
-                del self._by_id[next(unused, session).id]
-            return session
-
-    def note_event(self, event: HookEvent, umask: int) -> Session:
-        launch = Launch.of(event, umask)
-        session = self.add(event.session, launch, event.settings)
-        known = session.launch
-        is_late = launch.as_of < known.as_of <= time.time()
-        if event.name == "SessionEnd" or event.field("notification_type") not in ("", *core.WAITING_NOTIFICATIONS):
-            # These tell of no new turn, and by now the process may be too far gone to show its options.
-            if event.name == "SessionEnd" and not event.from_chat and launch.pid == known.pid:
-                session.has_ended = True
-                session.is_attended = event.is_attended
-            return session
-        if event.name in ("Stop", "StopFailure"):
-            session.last_turn_end = time.time()
-            session.title = ""
-        if is_late:
-            return session
-        if event.from_chat:  # our own run, which has the options that we gave it
-            launch = launch._replace(options=known.options, pid=0)
-        elif session.run:  # the conversation has gone on elsewhere
-            session.run.close()
-        if session.bridge:
-            launch = launch._replace(mode_is_live=session.bridge.has_mode)
-        if not launch.mode and launch.pid == known.pid:
-            recorded = "" if launch.mode_is_live else recorded_mode(session.transcript, known.as_of)
-            launch = launch._replace(mode=recorded or known.mode)
-        session.launch, session.settings = launch, event.settings
-        session.is_attended, session.has_ended = event.is_attended, False
-        session.changed.set()
-        return session
-
-    def add_bridge(self, bridge: Bridge) -> None:
-        with self._lock:
-            if earlier := self._bridges.get(bridge.event.client.pid):  # the plugin was reloaded
-                self.remove_bridge(earlier)
-            self._bridges[bridge.event.client.pid] = bridge
-
-    def remove_bridge(self, bridge: Bridge) -> None:
-        with self._lock:
-            if self._bridges.get(bridge.event.client.pid) is bridge:
-                del self._bridges[bridge.event.client.pid]
-            self._detach(bridge)
-        bridge.note_end()
-
-    def _detach(self, bridge: Bridge) -> None:
-        if (session := self.find(bridge.session)) and session.bridge is bridge:
-            session.bridge, session.is_chat_turn = None, False
-            session.parting = Deadline(time.time() + PARTING_SECONDS)
-            session.changed.set()
-            for other in self._bridges.values():
-                if other is not bridge and other.session == session.id:
-                    other.send({"do": "report"})
-
-    def _attach(self, bridge: Bridge, report: HookEvent) -> Session:
-        fields = {**report.fields, "transcript_path": str(likely_transcript(report.field("cwd"), report.session))}
-        event = bridge.event._replace(fields=fields, settings=bridge.event.settings.reread(), fired=report.fired)
-        launch = Launch.of(event, bridge.umask)
-        session = self.add(report.session, launch, event.settings)
-        session.launch = launch._replace(transcript=session.launch.transcript, folder=session.launch.folder)
-        session.settings, session.is_attended, session.has_ended = event.settings, True, False
-        if session.run:
-            session.run.close()
-        session.bridge = bridge
-        return session
-
-    def note_report(self, report: HookEvent) -> Session | None:
-        """Each of a mod's reports holds its whole state, and may answer an order."""
-        with self._lock:
-            if not (bridge := self._bridges.get(report.client.pid)) or not report.session:
-                return None
-            if bridge.session != report.session:
-                self._detach(bridge)
-                bridge.session = report.session
-            session = self.find(report.session)
-            # Of two terminals that have one session open, replies go to the one that had the last turn.
-            has_taken_over = session and session.bridge is not bridge and report.field("about") == "turn.start"
-            if not (session and session.bridge) or has_taken_over:
-                session = self._attach(bridge, report)
-        bridge.is_in_turn = bool(report.fields.get("turn_id"))
-        if mode := report.field("permission_mode"):
-            bridge.has_mode = True
-        if mode and session.bridge is bridge:
-            session.launch = session.launch._replace(mode=mode, mode_is_live=True, as_of=report.fired)
-        if report.field("about") == "turn.complete":
-            session.is_chat_turn = False
-        bridge.note_answer(report.field("id"), mapping(report.fields.get("answer")))
-        session.changed.set()
-        return session
-
-
-# --- 14. Server -------------------------------------------------------------------------------------------------------
+# --- 13. Server -------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
 TICK_SECONDS = 10
@@ -3745,7 +3387,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             time.sleep(TICK_SECONDS)
 
 
-# --- 15. Plugin -------------------------------------------------------------------------------------------------------
+# --- 14. Plugin -------------------------------------------------------------------------------------------------------
 
 OLDEST_CLIENT_WITH_PLUGINS = (2, 1, 157)
 MANIFEST = {
@@ -3780,7 +3422,7 @@ def client_version(settings: Settings) -> tuple[int, ...] | None:
     return None
 
 
-# --- 16. App set-up ---------------------------------------------------------------------------------------------------
+# --- 15. App set-up ---------------------------------------------------------------------------------------------------
 
 
 def server_connection() -> Any:
@@ -3811,7 +3453,7 @@ def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json
     raise Problem("The server has stopped. Try again")
 
 
-# --- 17. Command line -------------------------------------------------------------------------------------------------
+# --- 16. Command line -------------------------------------------------------------------------------------------------
 
 
 def client_lacks_plugins() -> bool:

@@ -10,27 +10,25 @@ import claude_notify as core
 from callback_server import (
     FILE_SECONDS,
     FILES,
-    MAX_SESSIONS,
-    QUESTIONS,
     Bridge,
     Launch,
     Menus,
     Owner,
     Peer,
-    Question,
     RequestCard,
     Requests,
-    Sessions,
-    open_clients,
     order_for,
     with_earlier_pages,
 )
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
+from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State
 from claude_notify_bot.courier import Courier
+from claude_notify_bot.session import QUESTIONS, Question
+from claude_notify_bot.sessions import MAX_SESSIONS, Sessions
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
 from claude_notify_bot.trial import Trial, await_link
 

@@ -9,23 +9,11 @@ import time
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import (
-    Bridge,
-    Channel,
-    Launch,
-    Reply,
-    Run,
-    Session,
-    Sessions,
-    mode_for_run,
-    obstacle,
-    open_clients,
-    running_tool,
-    say,
-    start_thread,
-    wait_until,
-)
+from callback_server import Bridge, Channel, Launch, Reply, Run, mode_for_run, obstacle, say, start_thread, wait_until
 from claude_notify import Block, BlockKind, Deadline, Json, Problem, mapping, note, string
+from claude_notify_bot.claude.clients import open_clients, running_tool
+from claude_notify_bot.session import Session
+from claude_notify_bot.sessions import Sessions
 
 MAX_QUEUED_REPLIES = 20
 RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 import claude_notify as core
-from callback_server import answers_to, open_clients, order_for, server_connection
+from callback_server import answers_to, order_for, server_connection
 from claude_notify import Destination, Json, Outcome, Problem, Settings, mappings, string
 from claude_notify_bot.cards.status import stranger_row
 from claude_notify_bot.chat import heard_file
+from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, READ_SCOPE, SCOPES_NEEDED, register_app
 
 CONSOLE_STEPS = (

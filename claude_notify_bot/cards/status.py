@@ -8,22 +8,11 @@ from enum import Enum
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import (
-    PAGE_SLACK_BYTES,
-    Owner,
-    Request,
-    Requests,
-    Session,
-    Sessions,
-    button_rows,
-    callback_button,
-    likely_transcript,
-    open_clients,
-    running_tool,
-    say,
-    size_on_card,
-)
+from callback_server import PAGE_SLACK_BYTES, Owner, Request, Requests, button_rows, callback_button, say, size_on_card
 from claude_notify import Json, Notice, Outbox, Settings, plain, string
+from claude_notify_bot.claude.clients import likely_transcript, open_clients, running_tool
+from claude_notify_bot.session import Session
+from claude_notify_bot.sessions import Sessions
 
 
 class Activity(Enum):

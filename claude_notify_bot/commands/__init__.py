@@ -19,8 +19,6 @@ from callback_server import (
     Request,
     RequestCard,
     Requests,
-    Session,
-    Sessions,
     callback_button,
     new_card,
     paginate,
@@ -34,6 +32,8 @@ from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, 
 from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
 from claude_notify_bot.commands.diff import Changes
 from claude_notify_bot.courier import COMMAND, Courier
+from claude_notify_bot.session import Session
+from claude_notify_bot.sessions import Sessions
 
 MAX_CHOICES = 10
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
