@@ -14,12 +14,10 @@ Each section uses only those above it:
      8. Wire formats      WebSocket messages and Feishu's frames, as functions of bytes
      9. Long connection   the socket on which an app hears clicks and messages
     10. Messages          what the owner sent, its files, and our word on it
-    11. Launches          how a session was started, so that a run can keep to its limits
-    12. Channels          the two ways into a conversation: the mod's bridge, and a run of our own
-    13. Server            its socket, its lifetime, and its successor
-    14. Plugin            the files that `install` writes for Claude Code
-    15. App set-up        registration, pairing, the test press
-    16. Command line      this file's own, and its part of claude_notify.py's
+    11. Server            its socket, its lifetime, and its successor
+    12. Plugin            the files that `install` writes for Claude Code
+    13. App set-up        registration, pairing, the test press
+    14. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
@@ -43,7 +41,6 @@ import socketserver
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
@@ -2624,365 +2621,7 @@ class Reply:
         return "\n\n".join(filter(None, [self.text, "\n".join(f"Attached: {path}" for path in self._paths)]))
 
 
-# --- 11. Launches -----------------------------------------------------------------------------------------------------
-
-# What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
-RUN_VARIABLES = r"""(?x) CLAUDECODE | AI_AGENT | TMUX\w*
-    | CLAUDE_(?:PID|PROJECT_DIR|ENV_FILE|EFFORT|JOB_DIR|BG_\w+|PLUGIN_\w+|NOTIFY_ARGUMENTS|NOTIFY_REPLY_SESSION)
-    | CLAUDE_CODE_(?:ENTRYPOINT|SSE_PORT|SESSION_\w+|LAUNCHED_BY_\w+|(?:CHILD|MESSAGING|STARTER|PERSONS)_\w+)"""
-# The options that narrow what a session may do or choose its model, each with the most values that it takes.
-CARRIED_OPTIONS = {
-    **dict.fromkeys(["--disallowedTools", "--disallowed-tools", "--tools"], sys.maxsize),
-    **dict.fromkeys(["--settings", "--setting-sources", "--agent", "--agents", "--plugin-dir", "--plugin-url"], 1),
-    **dict.fromkeys(["--model", "--max-turns", "--max-budget-usd", "--permission-prompts"], 1),
-    **dict.fromkeys(["--restricted", "--safe-mode", "--strict-mcp-config", "--disable-slash-commands"], 0),
-    "--no-chrome": 0,
-}
-GATEWAY_VARIABLES = r"ANTHROPIC_\w*BASE_URL|CLAUDE_CODE_USE_(?:BEDROCK|VERTEX|FOUNDRY)"
-MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
-
-
-def carried_options(words: list[str]) -> list[str]:
-    if "--" in words:
-        words = words[: words.index("--")]
-    kept = []
-    wanted = 0  # values that the last option may still take
-    for word in words:
-        name, equals, _ = word.partition("=")
-        if wanted == 1 or (wanted and not word.startswith("-")):
-            kept.append(word)
-            wanted -= 1
-        elif name in CARRIED_OPTIONS:
-            kept.append(word)
-            wanted = 0 if equals else CARRIED_OPTIONS[name]
-        else:
-            wanted = 0
-    return kept
-
-
-def launch_options(event: HookEvent) -> list[str] | None:
-    """None where a session's limits cannot be known."""
-    words = event.arguments.split(core.NEXT_ARGUMENT)
-    is_sdk_host = event.session_kind is SessionKind.HOST and event.variable("CLAUDE_CODE_ENTRYPOINT").startswith("sdk")
-    # A background session's options are not on its command line, and a host's limits are in its own callbacks.
-    if event.session_kind is SessionKind.BACKGROUND or "--bg-spare" in words or is_sdk_host:
-        return None
-    if not event.client.pid:
-        return []
-    if event.arguments in ("", core.LOST_ARGUMENT):
-        return None
-    options = carried_options(words)
-    has_lost_quoting = words[0] == core.LOST_ARGUMENT  # which only a model's name is sure to survive
-    if has_lost_quoting and any(word.startswith("--") and not word.startswith("--model") for word in options):
-        return None
-    if core.LOST_ARGUMENT in options:
-        return None
-    return options
-
-
-class Launch(NamedTuple):
-    """How a session runs. Its environment holds keys, so this is never written to disk."""
-
-    folder: str
-    transcript: str
-    environment: dict[str, str]
-    command: str
-    options: list[str] | None
-    mode: str  # "" if no event has named it
-    umask: int
-    as_of: float
-    pid: int  # of its Claude Code, or 0
-    mode_is_live: bool = False  # False if a Shift+Tab since then would have left no trace
-
-    @classmethod
-    def of(cls, event: HookEvent, umask: int) -> Launch:
-        variables, is_ours = event.settings.environment, re.compile(RUN_VARIABLES).fullmatch
-        return cls(
-            folder=str(event.folder),
-            transcript=str(event.transcript),
-            environment={name: value for name, value in variables.items() if not is_ours(name)},
-            command=event.settings["CLAUDE_COMMAND"],
-            options=launch_options(event),
-            mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
-            umask=umask,
-            as_of=event.fired,
-            pid=event.client.pid,
-            mode_is_live=not event.is_attended,
-        )
-
-
-def recorded_mode(transcript: Path, after: float = 0) -> str:
-    """The permission mode that the transcript last names, or "" if that was not `after` a given time."""
-    for line in core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation):
-        if b'"permissionMode"' not in line:
-            continue
-        entry = core.parse_object(line)
-        mode = string(entry.get("permissionMode"))
-        if mode and not after:
-            return mode
-        if mode and (written := core.stamp(entry)):
-            return mode if written > after else ""
-    return ""
-
-
-def mode_for_run(launch: Launch, *, forks: bool) -> str:
-    """Never wider than the session's own may be by now."""
-    transcript = Path(launch.transcript)
-    modes = [launch.mode or recorded_mode(transcript) or "default", recorded_mode(transcript, launch.as_of)]
-    if forks or not launch.mode_is_live:
-        modes.append("default")
-    return min((mode for mode in modes if mode in MODES), key=MODES.index, default="default")
-
-
-def changed_gateway(launch: Launch) -> str:
-    """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
-    folder, options = Path(launch.folder), launch.options or []
-    layers = [core.read_state(path) for path in core.claude_settings_files(folder) if path.is_file()]
-    for option, value in zip(options, [*options[1:], ""]):
-        if option.partition("=")[0] == "--settings":
-            given = option.partition("=")[2] or value
-            layers.append(core.parse_object(core.encode_text(given)) or core.read_state(folder / given))
-    forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
-    changed = (name for name, value in forced.items() if value != launch.environment.get(name, ""))
-    return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")
-
-
-def find_program(name: str, environment: Mapping[str, str]) -> str:
-    """As a session would find it, but never in a folder that its PATH names relatively."""
-    import shutil
-
-    folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(os.pathsep))
-    return shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders)) or ""
-
-
-def claude_program(command: str, environment: Mapping[str, str]) -> list[str]:
-    """CLAUDE_COMMAND is a program's path, or a program with arguments. [] if there is no such program."""
-    import shlex
-
-    if program := find_program(command, environment):
-        return [program]
-    with contextlib.suppress(ValueError):
-        name, *arguments = shlex.split(command)
-        if program := find_program(name, environment):
-            return [program, *arguments]
-    return []
-
-
-def obstacle(launch: Launch, lang: str) -> str:
-    """Why no run of ours may go on from a launch, or ""."""
-    if not os.path.isdir(launch.folder):
-        return say(lang, "no_folder")
-    if launch.options is None:
-        return say(lang, "no_options")
-    if variable := changed_gateway(launch):
-        return say(lang, "other_gateway", variable)
-    if not claude_program(launch.command, launch.environment):
-        return say(lang, "no_command", core.mask(launch.command))
-    return ""
-
-
-# --- 12. Channels -----------------------------------------------------------------------------------------------------
-
-ORDER_SECONDS = 30  # for Claude Code to answer an order that needs no model
-RUN_IDLE_SECONDS = 600
-
-
-class Channel:
-    """Takes orders for one conversation. Each order's answer is {"result": ...} or {"error": ...}."""
-
-    def __init__(self) -> None:
-        self.is_open = True
-        self.is_in_turn = False
-        self._answers: dict[str, queue.SimpleQueue[Json]] = {}
-
-    def _write_order(self, order_id: str, order: Json) -> None:
-        raise NotImplementedError
-
-    def send(self, order: Json) -> queue.SimpleQueue[Json]:
-        """Returns where the answer will come."""
-        order_id = secrets.token_hex(8)
-        answer = self._answers[order_id] = queue.SimpleQueue()
-        self._write_order(order_id, order)
-        if not self.is_open:
-            self.note_answer(order_id, {"error": "it has ended", "is_lost": True})
-        return answer
-
-    def ask(self, order: Json, seconds: float = ORDER_SECONDS) -> Json:
-        try:
-            return self.send(order).get(timeout=seconds)
-        except queue.Empty:
-            return {"error": "no answer in time"}
-
-    def note_answer(self, order_id: str, answer: Json) -> None:
-        if waiting := self._answers.pop(order_id, None):
-            waiting.put(answer)
-
-    def note_end(self) -> None:
-        self.is_open = self.is_in_turn = False
-        for order_id in list(self._answers):
-            self.note_answer(order_id, {"error": "it has ended", "is_lost": True})
-
-    def abort_turn(self) -> Json:
-        raise NotImplementedError
-
-    def stop_task(self, task_id: str) -> Json:
-        raise NotImplementedError
-
-    def commands(self) -> dict[str, bool]:
-        """Each slash command, and whether it is the user's own: a prompt, which opens no panel."""
-        raise NotImplementedError
-
-
-def listed_commands(commands: object) -> dict[str, bool]:
-    own = {}
-    for command in mappings(commands):
-        name, source = string(command.get("name")), command.get("source")
-        # A plugin's prompts have its name in front. Its other commands are code, and may draw.
-        own[name] = not command.get("builtin") and source != "builtin" and (source != "plugin" or ":" in name)
-    return own
-
-
-class Bridge(Channel):
-    """The mod in an open Claude Code. Its reports come through other connections, which name the same process."""
-
-    def __init__(self, peer: Peer, event: HookEvent, umask: int) -> None:
-        super().__init__()
-        self.peer, self.event, self.umask = peer, event, umask
-        self.session = ""  # it changes with /clear and /resume
-        self.has_mode = False  # older clients do not tell it
-
-    def _write_order(self, order_id: str, order: Json) -> None:
-        self.peer.tell("print " + json.dumps({"id": order_id, **order}))
-
-    def abort_turn(self) -> Json:
-        return self.ask({"do": "abort", "session": self.session}, 2)
-
-    def stop_task(self, task_id: str) -> Json:
-        answer = self.ask({"do": "stopTask", "session": self.session, "task": task_id}, 2)
-        result = mapping(answer.get("result"))
-        if result.get("isError") or result.get("deny"):
-            return {"error": result.get("deny") or result.get("text")}
-        return answer
-
-    def commands(self) -> dict[str, bool]:
-        return listed_commands(self.ask({"do": "commands"}).get("result"))
-
-
-class Run(Channel):
-    """A `claude -p` that stays to take further prompts."""
-
-    def __init__(self, launch: Launch, session: str, arguments: list[str]) -> None:
-        import subprocess
-
-        super().__init__()
-        streams = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
-        self.process = subprocess.Popen(
-            [*claude_program(launch.command, launch.environment), "-p", *arguments, *(launch.options or []), *streams],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=launch.folder,
-            env={**launch.environment, "PWD": launch.folder, core.REPLY_VARIABLE: session},
-            umask=launch.umask,
-            start_new_session=True,
-        )
-        self.has_tasks = self.has_compacted = False
-        self.idle_since = time.monotonic()
-        self._complaints: deque[bytes] = deque(maxlen=20)  # its last lines that were no JSON
-        self._turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
-        self._writing = threading.Lock()
-        start_thread(self._read)
-
-    def _write(self, message: Json) -> None:
-        assert self.process.stdin
-        with self._writing, contextlib.suppress(OSError, ValueError):  # the reader sees that it has ended
-            self.process.stdin.write(core.encode(message) + b"\n")
-            self.process.stdin.flush()
-
-    def _write_order(self, order_id: str, order: Json) -> None:
-        self._write({"type": "control_request", "request_id": order_id, "request": order})
-
-    def _take(self, message: Json) -> None:
-        kind, subtype = message.get("type"), message.get("subtype")
-        if kind == "control_response":
-            response = mapping(message.get("response"))
-            answer = {"result": response.get("response")}
-            if response.get("subtype") != "success":
-                answer = {"error": response.get("error")}
-            self.note_answer(string(response.get("request_id")), answer)
-        elif kind == "result":
-            self.is_in_turn, self.idle_since = False, time.monotonic()
-            self._turn.put(message)
-        elif subtype == "init":
-            self.is_in_turn = True
-        elif subtype == "compact_boundary":
-            self.has_compacted = True
-        elif subtype == "background_tasks_changed":
-            self.has_tasks = bool(message.get("tasks"))
-
-    def _read(self) -> None:
-        assert self.process.stdout
-        with self.process.stdout as output:
-            while line := output.readline(core.MAX_LINE_BYTES):
-                if message := core.parse_object(line):
-                    self._take(message)
-                else:
-                    self._complaints.append(line[-core.MAX_BODY_BYTES :])
-        self.close()
-        self.process.wait()
-        self.note_end()
-        self._turn.put(self._exit_result())
-
-    def _exit_result(self) -> Json:
-        complaints = b"".join(self._complaints).decode("utf-8", "replace").strip()
-        return {"is_error": True, "result": complaints, "exit_code": self.process.returncode}
-
-    def submit(self, prompt: str) -> queue.SimpleQueue[Json]:
-        """Returns where the turn's result will come."""
-        turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
-        self._turn = turn
-        self.is_in_turn, self.has_compacted = True, False
-        self._write({"type": "user", "message": {"role": "user", "content": prompt}})
-        if not self.is_open:
-            self.is_in_turn = False
-            turn.put(self._exit_result())
-        return turn
-
-    @property
-    def takes_prompts(self) -> bool:
-        return self.is_open and not (self.process.stdin and self.process.stdin.closed)
-
-    def close(self) -> None:
-        """It ends once its turn and its background work have."""
-        assert self.process.stdin
-        with self._writing, contextlib.suppress(OSError):
-            self.process.stdin.close()
-
-    def close_if_idle(self) -> None:
-        longest = core.DAY if self.has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
-        if not self.is_in_turn and time.monotonic() > self.idle_since + longest:
-            self.close()
-
-    def leave_running(self) -> None:
-        """Without a reader it would fail at its next line of output."""
-        if self.is_open and self.process.stdout:
-            with contextlib.suppress(OSError, ValueError):
-                core.spawn_detached(["/bin/cat"], {}, {0: self.process.stdout.fileno()})
-
-    def abort_turn(self) -> Json:
-        answer = self.ask({"subtype": "interrupt"}, 1)
-        if "error" in answer:  # it may not have started to listen yet
-            self.process.terminate()
-        return {}
-
-    def stop_task(self, task_id: str) -> Json:
-        return self.ask({"subtype": "stop_task", "task_id": task_id}, 2)
-
-    def commands(self) -> dict[str, bool]:
-        return listed_commands(mapping(self.ask({"subtype": "initialize"}).get("result")).get("commands"))
-
-
-# --- 13. Server -------------------------------------------------------------------------------------------------------
+# --- 11. Server -------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
 TICK_SECONDS = 10
@@ -3387,7 +3026,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             time.sleep(TICK_SECONDS)
 
 
-# --- 14. Plugin -------------------------------------------------------------------------------------------------------
+# --- 12. Plugin -------------------------------------------------------------------------------------------------------
 
 OLDEST_CLIENT_WITH_PLUGINS = (2, 1, 157)
 MANIFEST = {
@@ -3407,6 +3046,27 @@ def plugin_files(hooks: dict[str, Json]) -> dict[Path, str]:
     return {**files, core.PLUGIN_HOOKS: json.dumps(registered, indent=2) + "\n"}
 
 
+def find_program(name: str, environment: Mapping[str, str]) -> str:
+    """As a session would find it, but never in a folder that its PATH names relatively."""
+    import shutil
+
+    folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(os.pathsep))
+    return shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders)) or ""
+
+
+def claude_program(command: str, environment: Mapping[str, str]) -> list[str]:
+    """CLAUDE_COMMAND is a program's path, or a program with arguments. [] if there is no such program."""
+    import shlex
+
+    if program := find_program(command, environment):
+        return [program]
+    with contextlib.suppress(ValueError):
+        name, *arguments = shlex.split(command)
+        if program := find_program(name, environment):
+            return [program, *arguments]
+    return []
+
+
 def client_version(settings: Settings) -> tuple[int, ...] | None:
     """None if there is no Claude Code to ask."""
     import subprocess
@@ -3422,7 +3082,7 @@ def client_version(settings: Settings) -> tuple[int, ...] | None:
     return None
 
 
-# --- 15. App set-up ---------------------------------------------------------------------------------------------------
+# --- 13. App set-up ---------------------------------------------------------------------------------------------------
 
 
 def server_connection() -> Any:
@@ -3453,7 +3113,7 @@ def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json
     raise Problem("The server has stopped. Try again")
 
 
-# --- 16. Command line -------------------------------------------------------------------------------------------------
+# --- 14. Command line -------------------------------------------------------------------------------------------------
 
 
 def client_lacks_plugins() -> bool:

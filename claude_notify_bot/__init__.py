@@ -10,8 +10,6 @@ import claude_notify as core
 from callback_server import (
     FILE_SECONDS,
     FILES,
-    Bridge,
-    Launch,
     Menus,
     Owner,
     Peer,
@@ -23,7 +21,9 @@ from callback_server import (
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
+from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.clients import open_clients
+from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State
 from claude_notify_bot.courier import Courier

@@ -6,9 +6,11 @@ import threading
 import time
 
 import claude_notify as core
-from callback_server import Bridge, Launch, Owner, recorded_mode, wait_until
+from callback_server import Owner, wait_until
 from claude_notify import Deadline, HookEvent, Outbox, Settings, mapping
+from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.clients import likely_transcript, open_clients
+from claude_notify_bot.claude.launch import Launch, recorded_mode
 from claude_notify_bot.session import Session
 
 MAX_SESSIONS = 200

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-import callback_server as server
+from claude_notify_bot.claude.launch import carried_options
 from fake_app import APP_SECRET, ChatMessage
 from sandbox import HEADLESS, REPOSITORY, SESSION, Desk
 from stand_in import until
@@ -333,7 +333,7 @@ def test_the_limits_of_a_headless_run_that_has_ended_are_kept(box, app):
     ],
 )
 def test_carried_options(words, kept):
-    assert server.carried_options(["claude", *words]) == kept
+    assert carried_options(["claude", *words]) == kept
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,146 @@
+"""How a session was started, so that a run of ours can keep to its limits."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import claude_notify as core
+from callback_server import claude_program, say
+from claude_notify import HookEvent, SessionKind, mapping, string
+
+# What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
+RUN_VARIABLES = r"""(?x) CLAUDECODE | AI_AGENT | TMUX\w*
+    | CLAUDE_(?:PID|PROJECT_DIR|ENV_FILE|EFFORT|JOB_DIR|BG_\w+|PLUGIN_\w+|NOTIFY_ARGUMENTS|NOTIFY_REPLY_SESSION)
+    | CLAUDE_CODE_(?:ENTRYPOINT|SSE_PORT|SESSION_\w+|LAUNCHED_BY_\w+|(?:CHILD|MESSAGING|STARTER|PERSONS)_\w+)"""
+# The options that narrow what a session may do or choose its model, each with the most values that it takes.
+CARRIED_OPTIONS = {
+    **dict.fromkeys(["--disallowedTools", "--disallowed-tools", "--tools"], sys.maxsize),
+    **dict.fromkeys(["--settings", "--setting-sources", "--agent", "--agents", "--plugin-dir", "--plugin-url"], 1),
+    **dict.fromkeys(["--model", "--max-turns", "--max-budget-usd", "--permission-prompts"], 1),
+    **dict.fromkeys(["--restricted", "--safe-mode", "--strict-mcp-config", "--disable-slash-commands"], 0),
+    "--no-chrome": 0,
+}
+GATEWAY_VARIABLES = r"ANTHROPIC_\w*BASE_URL|CLAUDE_CODE_USE_(?:BEDROCK|VERTEX|FOUNDRY)"
+MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
+
+
+def carried_options(words: list[str]) -> list[str]:
+    if "--" in words:
+        words = words[: words.index("--")]
+    kept = []
+    wanted = 0  # values that the last option may still take
+    for word in words:
+        name, equals, _ = word.partition("=")
+        if wanted == 1 or (wanted and not word.startswith("-")):
+            kept.append(word)
+            wanted -= 1
+        elif name in CARRIED_OPTIONS:
+            kept.append(word)
+            wanted = 0 if equals else CARRIED_OPTIONS[name]
+        else:
+            wanted = 0
+    return kept
+
+
+def launch_options(event: HookEvent) -> list[str] | None:
+    """None where a session's limits cannot be known."""
+    words = event.arguments.split(core.NEXT_ARGUMENT)
+    is_sdk_host = event.session_kind is SessionKind.HOST and event.variable("CLAUDE_CODE_ENTRYPOINT").startswith("sdk")
+    # A background session's options are not on its command line, and a host's limits are in its own callbacks.
+    if event.session_kind is SessionKind.BACKGROUND or "--bg-spare" in words or is_sdk_host:
+        return None
+    if not event.client.pid:
+        return []
+    if event.arguments in ("", core.LOST_ARGUMENT):
+        return None
+    options = carried_options(words)
+    has_lost_quoting = words[0] == core.LOST_ARGUMENT  # which only a model's name is sure to survive
+    if has_lost_quoting and any(word.startswith("--") and not word.startswith("--model") for word in options):
+        return None
+    if core.LOST_ARGUMENT in options:
+        return None
+    return options
+
+
+class Launch(NamedTuple):
+    """How a session runs. Its environment holds keys, so this is never written to disk."""
+
+    folder: str
+    transcript: str
+    environment: dict[str, str]
+    command: str
+    options: list[str] | None
+    mode: str  # "" if no event has named it
+    umask: int
+    as_of: float
+    pid: int  # of its Claude Code, or 0
+    mode_is_live: bool = False  # False if a Shift+Tab since then would have left no trace
+
+    @classmethod
+    def of(cls, event: HookEvent, umask: int) -> Launch:
+        variables, is_ours = event.settings.environment, re.compile(RUN_VARIABLES).fullmatch
+        return cls(
+            folder=str(event.folder),
+            transcript=str(event.transcript),
+            environment={name: value for name, value in variables.items() if not is_ours(name)},
+            command=event.settings["CLAUDE_COMMAND"],
+            options=launch_options(event),
+            mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
+            umask=umask,
+            as_of=event.fired,
+            pid=event.client.pid,
+            mode_is_live=not event.is_attended,
+        )
+
+
+def recorded_mode(transcript: Path, after: float = 0) -> str:
+    """The permission mode that the transcript last names, or "" if that was not `after` a given time."""
+    for line in core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation):
+        if b'"permissionMode"' not in line:
+            continue
+        entry = core.parse_object(line)
+        mode = string(entry.get("permissionMode"))
+        if mode and not after:
+            return mode
+        if mode and (written := core.stamp(entry)):
+            return mode if written > after else ""
+    return ""
+
+
+def mode_for_run(launch: Launch, *, forks: bool) -> str:
+    """Never wider than the session's own may be by now."""
+    transcript = Path(launch.transcript)
+    modes = [launch.mode or recorded_mode(transcript) or "default", recorded_mode(transcript, launch.as_of)]
+    if forks or not launch.mode_is_live:
+        modes.append("default")
+    return min((mode for mode in modes if mode in MODES), key=MODES.index, default="default")
+
+
+def changed_gateway(launch: Launch) -> str:
+    """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
+    folder, options = Path(launch.folder), launch.options or []
+    layers = [core.read_state(path) for path in core.claude_settings_files(folder) if path.is_file()]
+    for option, value in zip(options, [*options[1:], ""]):
+        if option.partition("=")[0] == "--settings":
+            given = option.partition("=")[2] or value
+            layers.append(core.parse_object(core.encode_text(given)) or core.read_state(folder / given))
+    forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
+    changed = (name for name, value in forced.items() if value != launch.environment.get(name, ""))
+    return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")
+
+
+def obstacle(launch: Launch, lang: str) -> str:
+    """Why no run of ours may go on from a launch, or ""."""
+    if not os.path.isdir(launch.folder):
+        return say(lang, "no_folder")
+    if launch.options is None:
+        return say(lang, "no_options")
+    if variable := changed_gateway(launch):
+        return say(lang, "other_gateway", variable)
+    if not claude_program(launch.command, launch.environment):
+        return say(lang, "no_command", core.mask(launch.command))
+    return ""
