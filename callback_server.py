@@ -13,11 +13,10 @@ Each section uses only those above it:
      7. Web page          what a webhook card's buttons open
      8. Wire formats      WebSocket messages and Feishu's frames, as functions of bytes
      9. Long connection   the socket on which an app hears clicks and messages
-    10. Messages          what the owner sent, its files, and our word on it
-    11. Server            its socket, its lifetime, and its successor
-    12. Plugin            the files that `install` writes for Claude Code
-    13. App set-up        registration, pairing, the test press
-    14. Command line      this file's own, and its part of claude_notify.py's
+    10. Server            its socket, its lifetime, and its successor
+    11. Plugin            the files that `install` writes for Claude Code
+    12. App set-up        registration, pairing, the test press
+    13. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
@@ -41,15 +40,15 @@ import socketserver
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from enum import Enum, auto
-from http.client import HTTPException, HTTPResponse, parse_headers
+from http.client import parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, Union
-from urllib.parse import parse_qs, quote, urlencode, urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
 
@@ -2349,279 +2348,7 @@ class Link:
         return ack_frame(frame, code, response, int((time.monotonic() - began) * 1000))
 
 
-# --- 10. Messages -----------------------------------------------------------------------------------------------------
-
-FILES = core.HOME / "files"
-MAX_FILE_BYTES = 20 << 20
-FILE_SECONDS = 7 * core.DAY
-DOWNLOAD_SECONDS = 120
-MISSING_SCOPE = (99991672, 230027)
-PICTURE_TYPES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/webp": ".webp"}
-# How Feishu marks a link that it has found in typed text.
-FOUND_LINK = r"\[([^][\n]{1,2000})\]\((?:https?://|mailto:)?\1/?\)"
-
-
-class Attachment(NamedTuple):
-    kind: str  # "image" or "file", as the API calls them
-    key: str
-    name: str = ""
-
-
-class Incoming(NamedTuple):
-    """A message from the chat."""
-
-    id: str
-    text: str
-    attachments: list[Attachment]
-    is_supported: bool  # False if some of it cannot be passed on
-    quoted: list[str]  # the message that it replies to, then the first of that chain
-    sent: float  # by Feishu's clock; 0 if it is not known
-
-
-def attachment_in(node: Json) -> Attachment | None:
-    if key := string(node.get("file_key")):  # before the picture, which for a video is only its cover
-        return Attachment("file", key, string(node.get("file_name")))
-    if key := string(node.get("image_key")):
-        return Attachment("image", key)
-    return None
-
-
-def node_text(node: Json) -> str | None:
-    """A piece of a formatted message as Markdown, or None if it is neither text nor a file."""
-    tag, text, link = node.get("tag"), string(node.get("text")), string(node.get("href"))
-    if tag == "code_block":
-        fence, code = core.fence_for(text), text.rstrip("\n")
-        return f"{fence}{string(node.get('language')).lower()}\n{code}\n{fence}"
-    if tag == "a":
-        text = f"[{text or link}]({link})"
-    elif "text" not in node:
-        others = {"at": string(node.get("user_id")), "hr": "---", "emotion": f":{node.get('emoji_type')}:"}
-        return "" if attachment_in(node) else others.get(string(tag))
-    if isinstance(style := node.get("style"), list) and "lineThrough" in style and text.strip():
-        return text.replace(text.strip(), f"~~{text.strip()}~~")
-    return text
-
-
-def post_lines(lines: object) -> list[list[Json]]:
-    if not isinstance(lines, list):
-        return []
-    return [mappings(line) for line in lines]
-
-
-def read_post(post: Json) -> tuple[str, list[Attachment], bool]:
-    """A formatted message's text and files, and whether that is all of it."""
-    if "content" not in post and "files" not in post:  # it is wrapped in a locale
-        post = next(iter(mappings(list(post.values()))), {})
-    lines = post_lines(post.get("content"))
-    if mappings(post.get("content")):  # one line, not a list of lines
-        lines = [mappings(post["content"])]
-    markdown = post_lines(post.get("content_v2"))
-    texts = [[node_text(node) for node in line] for line in (markdown if any(markdown) else lines)]
-    files = mappings(post.get("files"))
-    nodes = [*(node for line in [*lines, *markdown] for node in line), *files]
-    attachments = list({each.key: each for each in map(attachment_in, nodes) if each}.values())
-    has_all_files = all(attachment_in(file) and not file.get("is_folder") for file in files)
-    is_whole = has_all_files and not any(None in line for line in texts)
-    text = "\n".join([string(post.get("title")), *("".join(filter(None, line)) for line in texts)])
-    return text, attachments, is_whole
-
-
-def read_message(message: Json) -> Incoming:
-    content, kind = core.parse_object(core.encode_text(string(message.get("content")))), message.get("message_type")
-    text, is_whole = "", True
-    attachments: list[Attachment] = []
-    if kind == "post":
-        text, attachments, is_whole = read_post(content)
-    elif kind == "text":
-        text = string(content.get("text"))
-    elif kind == "audio":
-        text = string(content.get("speech_to_text"))
-    elif kind in ("image", "file", "media") and (attachment := attachment_in(content)):
-        attachments = [attachment]
-    names = {
-        string(mention.get("key")): "" if mention.get("mentioned_type") == "bot" else f"@{mention.get('name')}"
-        for mention in mappings(message.get("mentions"))
-    }
-    text = re.sub(r"@_user_[0-9]+", lambda found: names.get(found[0], found[0]), text)
-    text = re.sub(FOUND_LINK, r"\1", text).strip()
-    quoted = list(filter(None, [string(message.get("parent_id")), string(message.get("root_id"))]))
-    milliseconds = str(message.get("create_time"))[:15]
-    sent = int(milliseconds) / 1000 if milliseconds.isdecimal() else 0
-    is_supported = is_whole and bool(text or attachments)
-    return Incoming(string(message.get("message_id")), text, attachments, is_supported, quoted, sent)
-
-
-class MissingScope(Problem):
-    """The app may not read messages."""
-
-
-def failure_of(result: Delivery, lang: str) -> Problem:
-    if result.code in MISSING_SCOPE:
-        return MissingScope(say(lang, "needs_scope"))
-    return Problem(result.detail)
-
-
-def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:
-    """A short word of ours in answer to the owner, which no mute holds back."""
-    return Notice(lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, session=session, awaited=True)
-
-
-def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> Path:
-    """Under a name of ours: of the sender's, only a plain suffix is kept."""
-    suffix = PICTURE_TYPES.get(response.headers.get_content_type(), ".png")
-    if attachment.kind == "file":
-        suffix = "".join(re.findall(r"\.[A-Za-z0-9]{1,10}\Z", attachment.name))
-    path, patience = FILES / f"{secrets.token_hex(8)}{suffix}", Deadline(time.time() + DOWNLOAD_SECONDS)
-    with contextlib.ExitStack() as on_failure, core.open_private(path, "xb") as file:
-        on_failure.callback(core.remove, path)
-        while data := response.read1(1 << 18):
-            if file.tell() + len(data) + (response.length or 0) > MAX_FILE_BYTES:
-                raise Problem(say(lang, "file_too_large", MAX_FILE_BYTES >> 20))
-            if not patience.left():
-                raise OSError("it took too long")
-            file.write(data)
-        if response.length:
-            raise OSError("it was cut short")
-        file.flush()
-        on_failure.pop_all()
-    return path
-
-
-def download(app: Destination, message_id: str, attachment: Attachment, lang: str) -> Path:
-    """Raises Problem."""
-    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/resources/{quote(attachment.key, '')}"
-    saved = []
-
-    def exchange(headers: dict[str, str], kind: str = attachment.kind) -> core.Response:
-        connection = core.send_request("GET", f"{url}?type={kind}", None, headers, core.REQUEST_SECONDS, app.network)
-        with contextlib.closing(connection), connection.getresponse() as response:
-            if response.status == 502 and kind == "file":  # as for some iPhone videos
-                return exchange(headers, "media")
-            if response.status != 200:
-                return core.Response(response.status, core.parse_object(response.read(core.MAX_RESPONSE_BYTES)))
-            saved.append(save_download(response, attachment, lang))
-            return core.Response(200, {"code": 0})
-
-    try:
-        result = core.call_app(app, exchange)[0]
-    except (OSError, HTTPException) as error:
-        raise Problem(say(lang, "no_download", error)) from None
-    if not saved:
-        raise Problem(say(lang, "no_download", failure_of(result, lang)))
-    return saved[0]
-
-
-def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator[tuple[str, Json]]:
-    """What users have sent since then, oldest first: each sender, and the message as an event would hold it."""
-    query = {"container_id_type": "chat", "container_id": chat_id, "start_time": int(since)}
-    query.update(sort_type="ByCreateTimeAsc", page_size=50)
-
-    def exchange(headers: dict[str, str]) -> core.Response:
-        url = f"{app.url}/open-apis/im/v1/messages?{urlencode(query)}"
-        return core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
-
-    for _ in range(20):
-        result, data = core.call_app(app, exchange)
-        if result.outcome is not Outcome.SENT:
-            raise failure_of(result, lang)
-        for item in mappings(data.get("items")):
-            sender, content = mapping(item.get("sender")), mapping(item.get("body")).get("content")
-            if sender.get("sender_type") == "user" and not item.get("deleted"):
-                yield string(sender.get("id")), {**item, "message_type": item.get("msg_type"), "content": content}
-        if not data.get("has_more"):
-            return
-        query["page_token"] = string(data.get("page_token"))
-
-
-class Owner(NamedTuple):
-    """Someone whom an app obeys, and the settings that said so."""
-
-    app: Destination
-    settings: Settings
-
-    def has(self, app: Destination | None) -> bool:
-        return app is not None and core.fingerprint(app) == core.fingerprint(self.app)
-
-    def current(self) -> Owner | None:
-        """With today's settings. None once the app or its owner is out of .env, whatever a session remembers."""
-        settings = self.settings.reread()
-        if any(map(self.has, settings.destinations)):
-            return self._replace(settings=settings)
-        return None
-
-
-class Reply:
-    """A message from the owner, who is told what became of it even if this server dies first."""
-
-    def __init__(self, message: Incoming, owner: Owner, outbox: Outbox, delay: float) -> None:
-        self.message, self.owner, self.lang = message, owner, owner.settings.lang
-        self.text = message.text
-        self.received = time.time()
-        self.written = self.received - max(delay, 0)
-        self.session = ""  # that our words on it are about, so that they can be replied to
-        self.is_withdrawn = False  # by a recall or by /stop
-        self.has_receipt = False
-        self.is_handed_over = False  # to a terminal, which cannot give it back
-        self._outbox, self._route = outbox, owner.app._replace(reply_to=message.id)
-        self._file: core.OutboxFile | None = None
-        self._last_words = ""
-        self._paths: list[Path] = []
-
-    def _notice(self, line: str, blocks: Iterable[Block] = ()) -> Notice:
-        notice = text_notice(self.lang, line, *blocks, session=self.session)
-        return notice._replace(key=core.digest(self.message.id, line))
-
-    def if_we_die(self, line: str) -> None:
-        self._file, self._last_words = self._file or core.new_outbox_file(), line
-        OutboxEntry(self._notice(line), self._route, self._file).store()
-
-    def say_last_words(self) -> None:
-        """For a server that is being stopped."""
-        self.is_withdrawn = True
-        if self._file:
-            self.conclude(self._last_words)
-
-    def tell(self, line: str) -> None:
-        self.has_receipt = True
-        self._outbox.add(OutboxEntry(self._notice(line), self._route))
-
-    def conclude_with(self, notice: Notice) -> None:
-        notice = notice._replace(awaited=True, session=self.session)
-        self.conclude_quietly()
-        entry = OutboxEntry(notice, self._route)
-        if not notice.controls:  # whose keys would mean nothing to the next server
-            entry.file = core.new_outbox_file()
-            entry.store()
-        self._outbox.add(entry)
-
-    def conclude(self, line: str, *blocks: Block) -> None:
-        self.conclude_with(self._notice(line, blocks))
-
-    def refuse(self, why: str | Exception) -> None:
-        if isinstance(why, Exception):
-            why = core.mask(core.describe_error(why))
-        core.log(f"a message from Feishu was not run: {why}")
-        self.conclude(say(self.lang, "not_run", why))
-
-    def conclude_quietly(self) -> None:
-        """A card will say it."""
-        if self._file:
-            self._file.discard()
-        self._file = None
-
-    def prompt(self) -> str:
-        """The owner's words, and where their files are. Raises Problem unless all of them could be fetched."""
-        try:
-            for attachment in self.message.attachments[len(self._paths) :]:
-                self._paths.append(download(self.owner.app, self.message.id, attachment, self.lang))
-        except Problem:
-            for path in self._paths:
-                core.remove(path)
-            raise
-        return "\n\n".join(filter(None, [self.text, "\n".join(f"Attached: {path}" for path in self._paths)]))
-
-
-# --- 11. Server -------------------------------------------------------------------------------------------------------
+# --- 10. Server -------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
 TICK_SECONDS = 10
@@ -3026,7 +2753,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             time.sleep(TICK_SECONDS)
 
 
-# --- 12. Plugin -------------------------------------------------------------------------------------------------------
+# --- 11. Plugin -------------------------------------------------------------------------------------------------------
 
 OLDEST_CLIENT_WITH_PLUGINS = (2, 1, 157)
 MANIFEST = {
@@ -3082,7 +2809,7 @@ def client_version(settings: Settings) -> tuple[int, ...] | None:
     return None
 
 
-# --- 13. App set-up ---------------------------------------------------------------------------------------------------
+# --- 12. App set-up ---------------------------------------------------------------------------------------------------
 
 
 def server_connection() -> Any:
@@ -3113,7 +2840,7 @@ def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json
     raise Problem("The server has stopped. Try again")
 
 
-# --- 14. Command line -------------------------------------------------------------------------------------------------
+# --- 13. Command line -------------------------------------------------------------------------------------------------
 
 
 def client_lacks_plugins() -> bool:

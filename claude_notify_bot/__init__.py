@@ -7,17 +7,7 @@ import threading
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import (
-    FILE_SECONDS,
-    FILES,
-    Menus,
-    Owner,
-    Peer,
-    RequestCard,
-    Requests,
-    order_for,
-    with_earlier_pages,
-)
+from callback_server import Menus, Peer, RequestCard, Requests, order_for, with_earlier_pages
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
@@ -27,6 +17,8 @@ from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State
 from claude_notify_bot.courier import Courier
+from claude_notify_bot.feishu.files import FILE_SECONDS, FILES
+from claude_notify_bot.reply import Owner
 from claude_notify_bot.session import QUESTIONS, Question
 from claude_notify_bot.sessions import MAX_SESSIONS, Sessions
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app

@@ -14,26 +14,21 @@ import claude_notify as core
 from callback_server import (
     CLICK_SECONDS,
     Form,
-    Incoming,
     Link,
-    MissingScope,
-    Owner,
-    Reply,
     Request,
     RequestCard,
-    history,
     missing_answers,
     new_card,
-    read_message,
     run_logged,
     same,
     say,
     start_thread,
-    text_notice,
     toast,
 )
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
 from claude_notify_bot.commands import Order, State
+from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
+from claude_notify_bot.reply import Owner, Reply, text_notice
 
 LATE_SECONDS = 600  # an older message is reported, not run
 CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard

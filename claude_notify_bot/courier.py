@@ -9,13 +9,14 @@ import time
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import Reply, say, start_thread, wait_until
+from callback_server import say, start_thread, wait_until
 from claude_notify import Block, BlockKind, Deadline, Json, Problem, mapping, note, string
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.clients import open_clients, running_tool
 from claude_notify_bot.claude.launch import Launch, mode_for_run, obstacle
 from claude_notify_bot.claude.run import Run
+from claude_notify_bot.reply import Reply
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
 

@@ -9,13 +9,14 @@ from collections import deque
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import NEVER, Book, Reply, say
+from callback_server import NEVER, Book, say
 from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, Settings, mappings, string
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.clients import open_clients, turn_is_over
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.run import Run
+from claude_notify_bot.reply import Reply
 
 QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
 MAX_QUESTIONS = 5

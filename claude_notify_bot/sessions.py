@@ -6,11 +6,12 @@ import threading
 import time
 
 import claude_notify as core
-from callback_server import Owner, wait_until
+from callback_server import wait_until
 from claude_notify import Deadline, HookEvent, Outbox, Settings, mapping
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.clients import likely_transcript, open_clients
 from claude_notify_bot.claude.launch import Launch, recorded_mode
+from claude_notify_bot.reply import Owner
 from claude_notify_bot.session import Session
 
 MAX_SESSIONS = 200

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import callback_server as server
+from claude_notify_bot.feishu.messages import read_message
 from fake_app import READ_SCOPE
 from sandbox import HEADLESS
 from stand_in import until
@@ -67,7 +67,7 @@ FILE = {"file_key": "f", "file_name": "a.patch", "is_folder": False}
     ],
 )
 def test_each_shape_of_message(kind, content, words, keys):
-    message = server.read_message({"message_type": kind, "content": json.dumps(content)})
+    message = read_message({"message_type": kind, "content": json.dumps(content)})
     assert message.is_supported
     assert message.text == words
     assert [attachment.key for attachment in message.attachments] == keys
@@ -84,7 +84,7 @@ def test_each_shape_of_message(kind, content, words, keys):
     ],
 )
 def test_what_cannot_be_passed_on_whole(kind, content):
-    assert not server.read_message({"message_type": kind, "content": json.dumps(content)}).is_supported
+    assert not read_message({"message_type": kind, "content": json.dumps(content)}).is_supported
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import callback_server as server
 import claude_notify as cn
 import fake_link
 from claude_notify_bot.chat import clicked
+from claude_notify_bot.feishu.messages import read_message
 from events import hook_event
 from fake_app import OWNER
 from fake_feishu import Message
@@ -245,7 +246,7 @@ def test_damaged_chat_events_are_read_without_an_error(rng):
     for _ in range(2000):
         message = {"message_type": "post", "content": json.dumps(mistyped(rng, {"content": lines}))}
         message = cn.mapping(mistyped(rng, {**message, "mentions": [{"key": "@_user_1"}]}))
-        read.add(server.read_message(message).text)
+        read.add(read_message(message).text)
         server.chosen_answers([{"options": [{}]}], clicked(cn.mapping(mistyped(rng, action)))[1])
     assert "" in read and len(read) > 10
 

@@ -15,7 +15,6 @@ from callback_server import (
     Action,
     Book,
     Menus,
-    Reply,
     Request,
     RequestCard,
     Requests,
@@ -24,7 +23,6 @@ from callback_server import (
     paginate,
     say,
     start_thread,
-    text_notice,
     toast,
     with_earlier_pages,
 )
@@ -32,6 +30,7 @@ from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, 
 from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
 from claude_notify_bot.commands.diff import Changes
 from claude_notify_bot.courier import COMMAND, Courier
+from claude_notify_bot.reply import Reply, text_notice
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
 

@@ -1,0 +1,67 @@
+"""Pictures and files in the chat."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import secrets
+import time
+from http.client import HTTPException, HTTPResponse
+from pathlib import Path
+from urllib.parse import quote
+
+import claude_notify as core
+from callback_server import say
+from claude_notify import Deadline, Destination, Problem
+from claude_notify_bot.feishu.messages import Attachment, failure_of
+
+FILES = core.HOME / "files"
+MAX_FILE_BYTES = 20 << 20
+FILE_SECONDS = 7 * core.DAY
+DOWNLOAD_SECONDS = 120
+PICTURE_TYPES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/webp": ".webp"}
+
+
+def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> Path:
+    """Under a name of ours: of the sender's, only a plain suffix is kept."""
+    suffix = PICTURE_TYPES.get(response.headers.get_content_type(), ".png")
+    if attachment.kind == "file":
+        suffix = "".join(re.findall(r"\.[A-Za-z0-9]{1,10}\Z", attachment.name))
+    path, patience = FILES / f"{secrets.token_hex(8)}{suffix}", Deadline(time.time() + DOWNLOAD_SECONDS)
+    with contextlib.ExitStack() as on_failure, core.open_private(path, "xb") as file:
+        on_failure.callback(core.remove, path)
+        while data := response.read1(1 << 18):
+            if file.tell() + len(data) + (response.length or 0) > MAX_FILE_BYTES:
+                raise Problem(say(lang, "file_too_large", MAX_FILE_BYTES >> 20))
+            if not patience.left():
+                raise OSError("it took too long")
+            file.write(data)
+        if response.length:
+            raise OSError("it was cut short")
+        file.flush()
+        on_failure.pop_all()
+    return path
+
+
+def download(app: Destination, message_id: str, attachment: Attachment, lang: str) -> Path:
+    """Raises Problem."""
+    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/resources/{quote(attachment.key, '')}"
+    saved = []
+
+    def exchange(headers: dict[str, str], kind: str = attachment.kind) -> core.Response:
+        connection = core.send_request("GET", f"{url}?type={kind}", None, headers, core.REQUEST_SECONDS, app.network)
+        with contextlib.closing(connection), connection.getresponse() as response:
+            if response.status == 502 and kind == "file":  # as for some iPhone videos
+                return exchange(headers, "media")
+            if response.status != 200:
+                return core.Response(response.status, core.parse_object(response.read(core.MAX_RESPONSE_BYTES)))
+            saved.append(save_download(response, attachment, lang))
+            return core.Response(200, {"code": 0})
+
+    try:
+        result = core.call_app(app, exchange)[0]
+    except (OSError, HTTPException) as error:
+        raise Problem(say(lang, "no_download", error)) from None
+    if not saved:
+        raise Problem(say(lang, "no_download", failure_of(result, lang)))
+    return saved[0]
