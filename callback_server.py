@@ -11,20 +11,16 @@ Each section uses only those above it:
      5. Request cards     a request in the chat: its pages, what it hides, its outcome
      6. Requests          from HELD to CLOSED
      7. Web page          what a webhook card's buttons open
-     8. Wire formats      WebSocket messages and Feishu's frames, as functions of bytes
-     9. Long connection   the socket on which an app hears clicks and messages
-    10. Server            its socket, its lifetime, and its successor
-    11. Plugin            the files that `install` writes for Claude Code
-    12. App set-up        registration, pairing, the test press
-    13. Command line      this file's own, and its part of claude_notify.py's
+     8. Server            its socket, its lifetime, and its successor
+     9. Plugin            the files that `install` writes for Claude Code
+    10. App set-up        registration, pairing, the test press
+    11. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
-import hashlib
 import hmac
 import html
 import json
@@ -42,12 +38,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from email.message import Message
-from email.utils import mktime_tz, parsedate_tz
 from enum import Enum, auto
-from http.client import parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 from urllib.parse import parse_qs, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
@@ -1980,375 +1974,7 @@ class Pages:
             return [Address(host, 0, "").page(each.server_address[1]) for (host, _), each in self._listeners.items()]
 
 
-# --- 8. Wire formats --------------------------------------------------------------------------------------------------
-
-MAX_FRAME_BYTES = 2_000_000  # Feishu's own messages end at 150 KB
-MAX_PARTS = 1000
-PART_SECONDS = 10
-CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
-
-# A protobuf message: (tag, value) in the order of the wire, so that an acknowledgement keeps what we do not know.
-Fields = list[tuple[int, Union[int, bytes]]]
-SEQ_ID, LOG_ID, SERVICE, METHOD, HEADER, PAYLOAD = 0x08, 0x10, 0x18, 0x20, 0x2A, 0x42
-HEADER_KEY, HEADER_VALUE = 0x0A, 0x12
-FIXED_WIDTHS = {1: 8, 5: 4}  # by wire type
-
-
-def websocket_frame(opcode: int, payload: bytes, key: bytes) -> bytes:
-    """One whole message from a client, masked with a four-byte key."""
-    size = len(payload)
-    if size < 126:
-        length = bytes([0x80 | size])
-    elif size < 1 << 16:
-        length = bytes([0x80 | 126]) + size.to_bytes(2, "big")
-    else:
-        length = bytes([0x80 | 127]) + size.to_bytes(8, "big")
-    repeated_key = (key * (size // 4 + 1))[:size]
-    masked = int.from_bytes(payload, "big") ^ int.from_bytes(repeated_key, "big")
-    return bytes([0x80 | opcode]) + length + key + masked.to_bytes(size, "big")
-
-
-def websocket_accept(key: str) -> str:
-    return base64.b64encode(hashlib.sha1(f"{key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11".encode()).digest()).decode()
-
-
-class WebSocketReader:
-    """Turns a server's bytes, however they are split, into (opcode, payload). Raises Problem on anything else."""
-
-    def __init__(self) -> None:
-        self._unread, self._fragments = bytearray(), bytearray()
-        self._opcode = CONTINUATION  # of the message that is being continued
-
-    def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        self._unread += data
-        while frame := self._next_frame():
-            final, opcode, payload = frame
-            if opcode >= CLOSE:
-                yield opcode, payload
-                continue
-            if bool(opcode) == bool(self._opcode):
-                raise Problem("WebSocket fragments are out of order")
-            self._opcode = self._opcode or opcode
-            self._fragments += payload
-            if final:
-                message = self._opcode, bytes(self._fragments)
-                self._opcode, self._fragments = CONTINUATION, bytearray()
-                yield message
-
-    def _next_frame(self) -> tuple[bool, int, bytes] | None:
-        if len(self._unread) < 2:
-            return None
-        first, second = self._unread[:2]
-        final, opcode = bool(first & 0x80), first & 0x7F  # with the reserved bits, which must be 0
-        control = opcode in (CLOSE, PING, PONG) and final and second < 126
-        if second & 0x80 or not (control or opcode in (CONTINUATION, TEXT, BINARY)):
-            raise Problem("a WebSocket frame is malformed")
-        start = {126: 4, 127: 10}.get(second, 2)
-        if len(self._unread) < start:
-            return None
-        size = int.from_bytes(self._unread[2:start], "big") if start > 2 else second
-        if not control and len(self._fragments) + size > MAX_FRAME_BYTES:
-            raise Problem(f"a WebSocket message is larger than {MAX_FRAME_BYTES:,} bytes")
-        if len(self._unread) < start + size:
-            return None
-        payload = bytes(self._unread[start : start + size])
-        del self._unread[: start + size]
-        return final, opcode, payload
-
-
-def varint(value: int) -> bytes:
-    groups = [value >> shift & 0x7F for shift in range(0, value.bit_length() or 1, 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
-
-
-def read_varint(data: bytes, position: int) -> tuple[int, int]:
-    """The value, and the position after it."""
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise Problem("a frame holds a broken number")
-
-
-def encode_fields(fields: Fields) -> bytes:
-    parts = []
-    for tag, value in fields:
-        parts.append(varint(tag))
-        if isinstance(value, int):
-            parts.append(varint(value))
-        elif tag & 7 == 2:
-            parts += [varint(len(value)), value]
-        else:
-            parts.append(value)
-    return b"".join(parts)
-
-
-def decode_fields(data: bytes) -> Fields:
-    fields: Fields = []
-    position = 0
-    while position < len(data):
-        tag, position = read_varint(data, position)
-        if tag & 7 == 0:
-            value, position = read_varint(data, position)
-            fields.append((tag, value))
-            continue
-        size = FIXED_WIDTHS.get(tag & 7, -1)
-        if tag & 7 == 2:
-            size, position = read_varint(data, position)
-        if not 0 <= size <= len(data) - position:
-            raise Problem("a frame holds a broken field")
-        fields.append((tag, data[position : position + size]))
-        position += size
-    return fields
-
-
-def bytes_in(fields: Fields, wanted: int) -> list[bytes]:
-    return [value for tag, value in fields if tag == wanted and isinstance(value, bytes)]
-
-
-def frame_headers(frame: Fields) -> dict[str, str]:
-    def text(header: Fields, tag: int) -> str:
-        return b"".join(bytes_in(header, tag)).decode("utf-8", "replace")
-
-    return {text(each, HEADER_KEY): text(each, HEADER_VALUE) for each in map(decode_fields, bytes_in(frame, HEADER))}
-
-
-def header_field(key: str, value: str) -> tuple[int, bytes]:
-    return HEADER, encode_fields([(HEADER_KEY, key.encode()), (HEADER_VALUE, value.encode())])
-
-
-def ping_frame(service: int) -> bytes:
-    return encode_fields([(SEQ_ID, 0), (LOG_ID, 0), (SERVICE, service), (METHOD, 0), header_field("type", "ping")])
-
-
-def ack_frame(frame: Fields, code: int, response: Json | None, milliseconds: int) -> bytes:
-    """The frame sent back, with our verdict as its payload. `response` answers a click."""
-    verdict: Json = {"code": code}
-    if response is not None:
-        verdict["data"] = base64.b64encode(core.encode(response)).decode()
-    fields = [field for field in frame if field[0] != PAYLOAD]
-    fields += [header_field("biz_rt", str(milliseconds)), (PAYLOAD, json.dumps(verdict).encode())]
-    return encode_fields(sorted(fields, key=lambda field: field[0]))
-
-
-class PayloadJoiner:
-    """Feishu splits a large payload over several frames, which come in any order."""
-
-    def __init__(self) -> None:
-        self._sets: dict[tuple[str, int], tuple[float, dict[int, bytes]]] = {}  # when each began, and its parts
-
-    def add(self, headers: dict[str, str], payload: bytes, now: float) -> bytes | None:
-        """The whole payload, if this part completes it."""
-        try:
-            count, index = int(headers.get("sum", "1")[:9]), int(headers.get("seq", "0")[:9])
-        except ValueError:
-            count = index = 0
-        if count == 1:
-            return payload
-        if not 0 <= index < count <= MAX_PARTS:
-            raise Problem("a frame's parts are misnumbered")
-        self._sets = {key: parts for key, parts in self._sets.items() if now - parts[0] < PART_SECONDS}
-        key = headers.get("message_id", ""), count
-        parts = self._sets.setdefault(key, (now, {}))[1]
-        parts[index] = payload
-        held = [len(part) for _, each in self._sets.values() for part in each.values()]
-        if sum(held) > MAX_FRAME_BYTES or len(held) > MAX_PARTS:
-            self._sets.clear()
-            raise Problem(f"split payloads are larger than {MAX_FRAME_BYTES:,} bytes")
-        if len(parts) < count:
-            return None
-        del self._sets[key]
-        return b"".join(parts[each] for each in range(count))
-
-
-# --- 9. Long connection -----------------------------------------------------------------------------------------------
-
-DEFAULT_PING_SECONDS = 120
-LONGEST_PAUSE = 120  # between attempts to connect
-STEADY_SECONDS = 10  # a connection that lasted this long resets the back-off
-CLOCK_CHECK_SECONDS = 15
-LET_THROUGH = "a proxy or firewall must let WebSocket connections to Feishu through"
-
-
-class Endpoint(NamedTuple):
-    url: str  # as http(s). It holds secrets, and goes into no message
-    service: int
-    config: Json
-    clock_offset: float  # Feishu's time less ours
-
-
-def discover(app: Destination) -> Endpoint:
-    credentials = {"AppID": app.app_id, "AppSecret": app.secret}
-    url = f"{app.url}/callback/ws/endpoint"
-    response = core.fetch(url, credentials, core.REQUEST_SECONDS, app.network, {"locale": "zh"})
-    if (result := core.classify_response(response, app.url)).outcome is not Outcome.SENT:
-        raise Problem(result.detail)
-    data = mapping(response.body.get("data"))
-    url = string(data.get("URL"))
-    if not re.fullmatch(r"wss?://[!-~]+", url) or (app.url.startswith("https") and not url.startswith("wss")):
-        raise Problem("Feishu named no secure address for the long connection")
-    service, clock_offset = 0, 0.0
-    if found := re.search(r"[?&]service_id=([0-9]{1,10})", url):
-        service = int(found[1])
-    if date := parsedate_tz(response.headers.get("date", "")):
-        clock_offset = mktime_tz(date) - time.time()
-    return Endpoint("http" + url[2:], service, mapping(data.get("ClientConfig")), clock_offset)
-
-
-def open_websocket(url: str, network: core.NetworkSettings) -> socket.socket:
-    key = base64.b64encode(os.urandom(16)).decode()
-    upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": key}
-    with contextlib.ExitStack() as on_failure:
-        connection: socket.socket = core.send_request("GET", url, None, upgrade, core.REQUEST_SECONDS, network).sock
-        on_failure.enter_context(connection)
-        with connection.makefile("rb", buffering=0) as stream:  # a buffer would swallow the first frames
-            status = stream.readline(1000).partition(b" ")[2][:3].decode("ascii", "replace")
-            headers = parse_headers(stream)
-        if status != "101" or headers["Sec-WebSocket-Accept"] != websocket_accept(key):
-            code = headers.get("handshake-autherrcode", "")[:12]
-            cure = core.REMEDIES.get(int(code)) if code.isdecimal() else ""
-            said = cure or f"{headers.get('handshake-msg', '')[:100]} {code}".strip() or LET_THROUGH
-            raise Problem(f"{core.host_of(url)} refused the long connection (HTTP {status}): {said}")
-        on_failure.pop_all()
-    return connection
-
-
-class Link:
-    """Keeps an app connected. One thread does all its reading and writing, as a TLS socket demands."""
-
-    def __init__(self, app: Destination, handle: Callable[[Json], Json | None], on_connect: Callable[[], None]) -> None:
-        self.connected = False
-        self.problem = ""  # why the last attempt failed
-        self._ways = [app]  # sessions may reach it through different proxies; the first is tried next
-        self._handle, self._on_connect = handle, on_connect
-        self._clock_offset = 0.0
-        self._ping_seconds: float = DEFAULT_PING_SECONDS
-        self._needed, self._closed = threading.Event(), False
-        self._connection: socket.socket | None = None
-
-    @property
-    def app(self) -> Destination:
-        return self._ways[0]
-
-    def start(self) -> None:
-        start_thread(self._keep_connected)
-
-    def close(self) -> None:
-        self._closed = True
-        self._needed.set()
-        if self._connection:
-            with contextlib.suppress(OSError):  # beneath TLS, which belongs to the link's own thread
-                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
-
-    def wake(self, app: Destination) -> None:
-        """If we are between attempts, try now, and this way."""
-        others = [way for way in self._ways if way.network != app.network][:3]
-        if not self.connected or app.network == self.app.network:
-            self._ways = [app, *others]
-        else:
-            self._ways = [*others, app]
-        if not self.connected:
-            self.problem = ""
-            self._needed.set()
-
-    def now(self) -> float:
-        """By Feishu's clock, which is the one that stamps its messages."""
-        return time.time() + self._clock_offset
-
-    def _keep_connected(self) -> None:
-        pause, logged = core.FIRST_RETRY_SECONDS, ""
-        while not self._closed:
-            self._needed.clear()
-            began = time.monotonic()
-            try:
-                self._connect_and_listen()
-            except (Problem, OSError) as error:
-                problem = str(error)
-            except Exception as error:
-                problem = type(error).__name__  # its message might quote the URL
-            if not self._needed.is_set():  # otherwise another way has been offered meanwhile, and is yet to be tried
-                self.problem = problem
-                if not self.connected:
-                    self._ways = [*self._ways[1:], self._ways[0]]
-            if self.connected and time.monotonic() > began + STEADY_SECONDS:
-                pause, logged = core.FIRST_RETRY_SECONDS, ""
-            self.connected = False
-            if problem != logged and not self._closed:
-                core.log(f"long connection of {self.app.app_id}: {problem}; reconnecting")
-                logged = problem
-            self._needed.wait(pause * (0.5 + secrets.randbelow(50) / 100))
-            pause = min(pause * 2, LONGEST_PAUSE)
-
-    def _connect_and_listen(self) -> NoReturn:
-        app = self.app
-        endpoint = discover(app)
-        self._clock_offset = endpoint.clock_offset
-        self._configure(endpoint.config)
-        with open_websocket(endpoint.url, app.network) as connection:
-            self._connection, self.connected, self.problem = connection, True, ""
-            self._on_connect()
-            joiner = PayloadJoiner()
-            for opcode, payload in self._messages(connection, ping_frame(endpoint.service)):
-                if opcode == CLOSE:
-                    self._send(connection, CLOSE, payload)
-                    break
-                if opcode == PING:
-                    self._send(connection, PONG, payload)
-                if opcode == BINARY and (ack := self._take_frame(payload, joiner)):
-                    self._send(connection, BINARY, ack)
-        raise Problem("Feishu closed it")
-
-    def _configure(self, config: Json) -> None:
-        self._ping_seconds = min(max(core.number(config.get("PingInterval")) or self._ping_seconds, 0.1), 600)
-
-    def _send(self, connection: socket.socket, opcode: int, payload: bytes) -> None:
-        connection.settimeout(core.REQUEST_SECONDS)
-        connection.sendall(websocket_frame(opcode, payload, os.urandom(4)))
-
-    def _messages(self, connection: socket.socket, ping: bytes) -> Iterator[tuple[int, bytes]]:
-        """Until the peer closes. Pings it meanwhile, and raises Problem once it cannot be trusted to be there."""
-        reader, heard, pinged = WebSocketReader(), time.monotonic(), float("-inf")
-        clock = time.time() - time.monotonic()
-        while not self._closed:
-            if time.monotonic() >= pinged + self._ping_seconds:
-                pinged = time.monotonic()
-                self._send(connection, BINARY, ping)
-            connection.settimeout(min(max(pinged + self._ping_seconds - time.monotonic(), 0.01), CLOCK_CHECK_SECONDS))
-            data = None
-            with contextlib.suppress(socket.timeout):
-                data, heard = connection.recv(1 << 16), time.monotonic()
-            if abs(time.time() - time.monotonic() - clock) > 30:  # the steady clock stands still during sleep
-                raise Problem("this computer slept, or its clock jumped")
-            if time.monotonic() > heard + 2 * self._ping_seconds:
-                raise Problem("Feishu went silent")
-            if data == b"":
-                return
-            yield from reader.feed(data or b"")
-
-    def _take_frame(self, data: bytes, joiner: PayloadJoiner) -> bytes:
-        """The acknowledgement, if one is due."""
-        began = time.monotonic()
-        try:
-            frame = decode_fields(data)
-            headers, part = frame_headers(frame), b"".join(bytes_in(frame, PAYLOAD))
-            if (METHOD, 1) not in frame:
-                self._configure(core.parse_object(part))
-                return b""
-            if (payload := joiner.add(headers, part, began)) is None:
-                return b""
-        except Problem as problem:
-            core.log(f"long connection: skipped, since {problem}")
-            return b""
-        try:
-            code, response = 200, self._handle(core.parse_object(payload))
-        except Exception as error:
-            core.log(f"the server could not handle an event: {error!r}")
-            code, response = 500, None
-        return ack_frame(frame, code, response, int((time.monotonic() - began) * 1000))
-
-
-# --- 10. Server -------------------------------------------------------------------------------------------------------
+# --- 8. Server --------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
 TICK_SECONDS = 10
@@ -2753,7 +2379,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
             time.sleep(TICK_SECONDS)
 
 
-# --- 11. Plugin -------------------------------------------------------------------------------------------------------
+# --- 9. Plugin --------------------------------------------------------------------------------------------------------
 
 OLDEST_CLIENT_WITH_PLUGINS = (2, 1, 157)
 MANIFEST = {
@@ -2809,7 +2435,7 @@ def client_version(settings: Settings) -> tuple[int, ...] | None:
     return None
 
 
-# --- 12. App set-up ---------------------------------------------------------------------------------------------------
+# --- 10. App set-up ---------------------------------------------------------------------------------------------------
 
 
 def server_connection() -> Any:
@@ -2840,7 +2466,7 @@ def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json
     raise Problem("The server has stopped. Try again")
 
 
-# --- 13. Command line -------------------------------------------------------------------------------------------------
+# --- 11. Command line -------------------------------------------------------------------------------------------------
 
 
 def client_lacks_plugins() -> bool:

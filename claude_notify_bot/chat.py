@@ -14,7 +14,6 @@ import claude_notify as core
 from callback_server import (
     CLICK_SECONDS,
     Form,
-    Link,
     Request,
     RequestCard,
     missing_answers,
@@ -27,6 +26,7 @@ from callback_server import (
 )
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
 from claude_notify_bot.commands import Order, State
+from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
 from claude_notify_bot.reply import Owner, Reply, text_notice
 

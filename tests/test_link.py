@@ -15,8 +15,21 @@ import callback_server as server
 import claude_notify as cn
 import fake_link
 import isolation
+from claude_notify_bot.feishu.link import discover, open_websocket
+from claude_notify_bot.feishu.wire import (
+    MAX_FRAME_BYTES,
+    PayloadJoiner,
+    WebSocketReader,
+    ack_frame,
+    bytes_in,
+    decode_fields,
+    frame_headers,
+    ping_frame,
+    websocket_accept,
+    websocket_frame,
+)
 from fake_app import APP_ID, APP_SECRET, TICKET, FeishuApp
-from fake_link import SERVICE, websocket
+from fake_link import SERVICE, Link, websocket
 from network import HOST, Proxy, make_certificate
 from sandbox import decision
 from stand_in import free_port, until
@@ -31,16 +44,16 @@ CLICK = bytes.fromhex(CLICK_HEAD + "4202") + b"{}"
 
 
 def test_a_ping():
-    assert server.ping_frame(SERVICE).hex() == PING
+    assert ping_frame(SERVICE).hex() == PING
 
 
 def test_an_event_and_its_acknowledgement():
-    frame = server.decode_fields(CLICK)
+    frame = decode_fields(CLICK)
     headers = {"type": "event", "message_id": "m1", "sum": "1", "seq": "0", "trace_id": "t1"}
-    assert (frame[:4], server.frame_headers(frame)) == ([(8, 300), (16, 2**63 + 5), (24, SERVICE), (32, 1)], headers)
+    assert (frame[:4], frame_headers(frame)) == ([(8, 300), (16, 2**63 + 5), (24, SERVICE), (32, 1)], headers)
     assert fake_link.frame(headers, b"{}") == CLICK
     verdict = b'{"code": 200, "data": "e30="}'
-    assert server.ack_frame(frame, 200, {}, 0).hex() == CLICK_HEAD + "2a0b0a0662697a5f7274120130421d" + verdict.hex()
+    assert ack_frame(frame, 200, {}, 0).hex() == CLICK_HEAD + "2a0b0a0662697a5f7274120130421d" + verdict.hex()
 
 
 def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
@@ -58,10 +71,10 @@ def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
         | {"headers": {"type": "event", "字": "值" * rng.randrange(99)}, "payload": rng.randbytes(size).hex()}
         for size in rng.choices([1, 127, 128, 20_000], k=40)
     ]
-    frames = [server.decode_fields(bytes.fromhex(data)) for data in ask("write", events)]
-    assert [server.frame_headers(frame) for frame in frames] == [event["headers"] for event in events]
-    assert [server.bytes_in(frame, server.PAYLOAD)[0].hex() for frame in frames] == [e["payload"] for e in events]
-    ours = [server.ping_frame(SERVICE), *(server.ack_frame(frame, 200, None, 7) for frame in frames)]
+    frames = [decode_fields(bytes.fromhex(data)) for data in ask("write", events)]
+    assert [frame_headers(frame) for frame in frames] == [event["headers"] for event in events]
+    assert [bytes_in(frame, server.PAYLOAD)[0].hex() for frame in frames] == [e["payload"] for e in events]
+    ours = [ping_frame(SERVICE), *(ack_frame(frame, 200, None, 7) for frame in frames)]
     ping, *acks = ask("read", [frame.hex() for frame in ours])
     assert ping == {"SeqID": 0, "LogID": 0, "service": SERVICE, "method": 0, "headers": {"type": "ping"}, "payload": ""}
     verdict = b'{"code": 200}'.hex()
@@ -70,19 +83,19 @@ def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
 
 def test_an_acknowledgement_keeps_fields_that_we_do_not_know():
     unknown = b"\x4a\x02id\x55\x01\x02\x03\x04\x59" + bytes(8)
-    assert server.ack_frame(server.decode_fields(CLICK + unknown), 500, None, 7).endswith(b'{"code": 500}' + unknown)
+    assert ack_frame(decode_fields(CLICK + unknown), 500, None, 7).endswith(b'{"code": 500}' + unknown)
 
 
 def test_the_examples_of_rfc_6455():
-    assert server.websocket_frame(1, b"Hello", bytes.fromhex("37fa213d")).hex() == "818537fa213d7f9f4d5158"
-    assert server.websocket_accept("dGhlIHNhbXBsZSBub25jZQ==") == "s3pPLMBiTxaQ9kYGzzhZRbK+xOo="
+    assert websocket_frame(1, b"Hello", bytes.fromhex("37fa213d")).hex() == "818537fa213d7f9f4d5158"
+    assert websocket_accept("dGhlIHNhbXBsZSBub25jZQ==") == "s3pPLMBiTxaQ9kYGzzhZRbK+xOo="
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        b"\x82\x7f" + (server.MAX_FRAME_BYTES + 1).to_bytes(8, "big"),
-        websocket(bytes(server.MAX_FRAME_BYTES), final=False) + b"\x80\x01",
+        b"\x82\x7f" + (MAX_FRAME_BYTES + 1).to_bytes(8, "big"),
+        websocket(bytes(MAX_FRAME_BYTES), final=False) + b"\x80\x01",
         b"\x82\x81",
         b"\xc2\x00",
         b"\x09\x00",
@@ -94,14 +107,14 @@ def test_the_examples_of_rfc_6455():
 )
 def test_a_bad_websocket_frame_is_refused_before_its_payload_comes(data):
     with pytest.raises(cn.Problem):
-        list(server.WebSocketReader().feed(data))
+        list(WebSocketReader().feed(data))
 
 
 def test_split_payloads():
     def add(name, seq, payload, now=0, count=2):
         return joiner.add({"message_id": name, "sum": str(count), "seq": str(seq)}, payload, now)
 
-    joiner = server.PayloadJoiner()
+    joiner = PayloadJoiner()
     assert [add("a", 1, b"2"), add("b", 0, b"x"), add("a", 1, b"2"), add("a", 0, b"1")] == [None, None, None, b"12"]
     assert add("b", 1, b"y", now=11) is None
     for arguments in [("c", 2, b""), ("c", "x", b""), ("c", 0, b"", 0, 10**6), ("c", 0, bytes(2_000_001))]:
@@ -164,7 +177,7 @@ def link_to(app, monkeypatch, attempts):
         if len(pauses) == attempts:
             raise Enough
 
-    link, pauses = server.Link(cn.Destination(app.origin, APP_SECRET, "", APP_ID), print, list), []
+    link, pauses = Link(cn.Destination(app.origin, APP_SECRET, "", APP_ID), print, list), []
     monkeypatch.setattr(link._needed, "wait", pause)
     with pytest.raises(Enough):
         link._keep_connected()
@@ -189,7 +202,7 @@ def test_a_secure_api_cannot_name_a_plain_link(monkeypatch):
     answer = cn.Response(200, {"code": 0, "data": {"URL": f"ws://a/?ticket={TICKET}"}})
     monkeypatch.setattr(cn, "fetch", lambda *_: answer)
     with pytest.raises(cn.Problem, match="no secure address"):
-        server.discover(cn.Destination("https://open.feishu.cn"))
+        discover(cn.Destination("https://open.feishu.cn"))
 
 
 # --- TLS and proxies
@@ -264,13 +277,11 @@ def test_no_proxy(url, proxy):
 
 def test_the_link_verifies_the_certificate_and_its_name(secure, tmp_path):
     with pytest.raises(OSError, match="certificate cannot be verified") as refusal:
-        server.open_websocket(f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings())
+        open_websocket(f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings())
     assert TICKET not in str(refusal.value)
     secure.tls, certificate = make_certificate(tmp_path, "DNS:another.test")
     with pytest.raises(OSError, match="mismatch"):
-        server.open_websocket(
-            f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings(ssl_cert_file=str(certificate))
-        )
+        open_websocket(f"{secure.origin}/ws/?ticket={TICKET}", cn.NetworkSettings(ssl_cert_file=str(certificate)))
     assert secure.calls == []
 
 

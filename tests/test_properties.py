@@ -15,6 +15,16 @@ import claude_notify as cn
 import fake_link
 from claude_notify_bot.chat import clicked
 from claude_notify_bot.feishu.messages import read_message
+from claude_notify_bot.feishu.wire import (
+    PayloadJoiner,
+    WebSocketReader,
+    ack_frame,
+    bytes_in,
+    decode_fields,
+    encode_fields,
+    frame_headers,
+    websocket_frame,
+)
 from events import hook_event
 from fake_app import OWNER
 from fake_feishu import Message
@@ -183,9 +193,9 @@ def test_frames_survive_any_split(rng):
             for n, (start, end) in enumerate(zip(cuts, cuts[1:])):
                 stream += fake_link.websocket(message[start:end], 0 if n else 2, n == len(cuts) - 2)
                 stream += fake_link.websocket(b"ping", 9) * rng.randrange(2)
-            sent = io.BytesIO(server.websocket_frame(2, message, rng.randbytes(4)))
+            sent = io.BytesIO(websocket_frame(2, message, rng.randbytes(4)))
             assert (fake_link.read_websocket(sent.read), sent.read()) == ((2, message), b"")
-        reader, source, received = server.WebSocketReader(), io.BytesIO(stream), []
+        reader, source, received = WebSocketReader(), io.BytesIO(stream), []
         while data := source.read(rng.choice([1, 1, 2, 7, 500])):
             received += reader.feed(data)
         assert [payload for opcode, payload in received if (opcode, payload) != (9, b"ping")] == messages
@@ -199,11 +209,11 @@ def test_payloads_survive_any_order_of_parts(rng):
             for name, parts in payloads.items()
             for n, part in enumerate(parts)
         ]
-        joiner, joined = server.PayloadJoiner(), []
+        joiner, joined = PayloadJoiner(), []
         for data in rng.sample(frames, len(frames)):
-            frame = server.decode_fields(data)
-            assert server.encode_fields(frame) == data
-            joined.append(joiner.add(server.frame_headers(frame), server.bytes_in(frame, server.PAYLOAD)[0], 0))
+            frame = decode_fields(data)
+            assert encode_fields(frame) == data
+            joined.append(joiner.add(frame_headers(frame), bytes_in(frame, server.PAYLOAD)[0], 0))
         assert sorted(each for each in joined if each is not None) == sorted(map(b"".join, payloads.values()))
 
 
@@ -220,10 +230,10 @@ def refusals_among(attempts):
 
 def test_damaged_frames_raise_only_our_own_error(rng):
     def read():
-        for _, payload in server.WebSocketReader().feed(damaged(rng, stream)):
-            fields = server.decode_fields(payload)
-            server.PayloadJoiner().add(server.frame_headers(fields), b"", 0)
-            server.ack_frame(fields, 200, None, 0)
+        for _, payload in WebSocketReader().feed(damaged(rng, stream)):
+            fields = decode_fields(payload)
+            PayloadJoiner().add(frame_headers(fields), b"", 0)
+            ack_frame(fields, 200, None, 0)
 
     stream = fake_link.websocket(fake_link.frame({"type": "event", "sum": "2", "seq": "1"}, b"{}")) * 2
     assert 500 < refusals_among([read] * 5000) < 4500
