@@ -7,8 +7,10 @@ import threading
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Menus, Peer, RequestCard, Requests, order_for, with_earlier_pages
+from callback_server import Peer, Requests, order_for
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
+from claude_notify_bot.cards.pages import Menus, with_earlier_pages
+from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.bridge import Bridge

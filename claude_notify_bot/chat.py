@@ -11,20 +11,10 @@ from enum import Enum, auto
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import (
-    CLICK_SECONDS,
-    Form,
-    Request,
-    RequestCard,
-    missing_answers,
-    new_card,
-    run_logged,
-    same,
-    say,
-    start_thread,
-    toast,
-)
+from callback_server import CLICK_SECONDS, Form, Request, missing_answers, run_logged, same, say, start_thread
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
+from claude_notify_bot.cards.controls import new_card, toast
+from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.commands import Order, State
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message

@@ -9,8 +9,9 @@ from collections import deque
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import NEVER, Book, say
+from callback_server import NEVER, say
 from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, Settings, mappings, string
+from claude_notify_bot.cards.pages import Book
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.clients import open_clients, turn_is_over

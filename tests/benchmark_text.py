@@ -7,8 +7,8 @@ import timeit
 
 sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
-import callback_server as server
 import claude_notify as cn
+from claude_notify_bot.cards.request import RequestCard
 from events import request_event
 
 SIZES = (10_000, 100_000, 1_000_000)
@@ -64,7 +64,7 @@ TEXTS = {
 }
 RULES = {
     "masking": cn.mask,
-    "a request's card": lambda text: server.RequestCard(request_event("ExitPlanMode", plan=text), "token").notice(),
+    "a request's card": lambda text: RequestCard(request_event("ExitPlanMode", plan=text), "token").notice(),
     "Markdown": lambda text: cn.safe_markdown(cn.split_fences(text), cn.MAX_TABLES),
     "needs input": cn.find_request,
 }

@@ -12,6 +12,7 @@ import pytest
 
 import callback_server as server
 import claude_notify as cn
+from claude_notify_bot.cards.request import RequestCard
 from events import request_event
 from fake_feishu import Message, check_card, tagged
 from sandbox import Desk, decision, keeps_waiting
@@ -191,14 +192,14 @@ LONG_COMMAND = "cd app && npm ci && npm run build && rm -rf ../data"
     ],
 )
 def test_a_phone_shows_all_that_has_to_be_read(home, tool, arguments, in_sight):
-    body = cn.render(server.RequestCard(request_event(tool, **arguments), "token").notice())
+    body = cn.render(RequestCard(request_event(tool, **arguments), "token").notice())
     check_card(body["card"], callbacks=True)
     assert in_sight in Message(body).on_a_phone
 
 
 def test_short_commands_and_file_content_keep_their_fences(home):
     for tool, arguments in [("Bash", {"command": "make"}), ("Write", {"content": "make" + " a" * 50})]:
-        card = server.RequestCard(request_event(tool, **arguments), "token")
+        card = RequestCard(request_event(tool, **arguments), "token")
         assert re.search("```(bash)?\nmake", Message(cn.render(card.notice())).text)
 
 

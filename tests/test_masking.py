@@ -14,6 +14,7 @@ import pytest
 
 import callback_server as server
 import claude_notify as cn
+from claude_notify_bot.cards.request import RequestCard
 from events import hook_event, request_event
 from fake_feishu import Message
 from transcripts import append, assistant, result, thinking, tool, user
@@ -259,7 +260,7 @@ def test_every_known_form_is_masked_in_every_container(home, container):
     for form in FORMS:
         name, arguments = CONTAINERS[container](form)
         event = request_event(name, **arguments)
-        if PW in str([server.RequestCard(event, "t").notice(), cn.plan_event(event).notice]):
+        if PW in str([RequestCard(event, "t").notice(), cn.plan_event(event).notice]):
             leaks.append(form)
     assert leaks == []
 
@@ -301,7 +302,7 @@ def made_up_key():
 
 
 def card_for(tool_name, suggestions=(), **arguments):
-    return server.RequestCard(request_event(tool_name, suggestions, **arguments), "token")
+    return RequestCard(request_event(tool_name, suggestions, **arguments), "token")
 
 
 def shown(card):
@@ -538,7 +539,7 @@ def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(h
             event = hook_event({**common, **fields, "transcript_path": str(transcript)})
             notices = [cn.plan_event(event).notice, cn.plan_event(event._replace(from_chat=True)).notice]
             if event.name == "PermissionRequest":
-                card = server.RequestCard(event, "t")
+                card = RequestCard(event, "t")
                 notices += [
                     card.notice(),
                     card.closed("was_over", "grey", ["-"]),

@@ -13,6 +13,7 @@ import pytest
 import callback_server as server
 import claude_notify as cn
 import fake_link
+from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.chat import clicked
 from claude_notify_bot.feishu.messages import read_message
 from claude_notify_bot.feishu.wire import (
@@ -129,7 +130,7 @@ def notices(raw_event):
         yield server.with_links(event, "http://127.0.0.1:1", "t")
         request = SimpleNamespace(event=event, verdict=server.Verdict(event, None), token="t", form_key="k")
         server.request_page(request, server.Action.ALLOW, {})
-        card = server.RequestCard(event, "t")
+        card = RequestCard(event, "t")
         card.start_over(reveal=True)
         for page in range(60):
             card.turn_to(page)

@@ -8,8 +8,10 @@ from enum import Enum
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import PAGE_SLACK_BYTES, Request, Requests, button_rows, callback_button, say, size_on_card
+from callback_server import Request, Requests, button_rows, say
 from claude_notify import Json, Notice, Outbox, Settings, plain, string
+from claude_notify_bot.cards.controls import callback_button
+from claude_notify_bot.cards.pages import PAGE_SLACK_BYTES, size_on_card
 from claude_notify_bot.claude.clients import likely_transcript, open_clients, running_tool
 from claude_notify_bot.reply import Owner
 from claude_notify_bot.session import Session

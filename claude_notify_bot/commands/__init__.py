@@ -10,23 +10,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import (
-    CONFIRM_SECONDS,
-    Action,
-    Book,
-    Menus,
-    Request,
-    RequestCard,
-    Requests,
-    callback_button,
-    new_card,
-    paginate,
-    say,
-    start_thread,
-    toast,
-    with_earlier_pages,
-)
+from callback_server import CONFIRM_SECONDS, Action, Request, Requests, say, start_thread
 from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, plain, string
+from claude_notify_bot.cards.controls import callback_button, new_card, toast
+from claude_notify_bot.cards.pages import Book, Menus, paginate, with_earlier_pages
+from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
 from claude_notify_bot.commands.diff import Changes
 from claude_notify_bot.courier import COMMAND, Courier

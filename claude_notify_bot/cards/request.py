@@ -1,0 +1,172 @@
+"""A permission request in the chat: its pages, what it hides, its outcome."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+import claude_notify as core
+from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label, say
+from claude_notify import Block, HookEvent, Json, Notice, mappings, note, plain, string
+from claude_notify_bot.cards.controls import callback_button, submit_button, text_input
+from claude_notify_bot.cards.pages import page_buttons, paginate
+
+MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
+
+
+class RequestCard:
+    """A request in the chat. It offers an approval only once it has shown all that could matter."""
+
+    def __init__(self, event: HookEvent, token: str) -> None:
+        self._fields, self._token, self._lang = event.fields, token, event.settings.lang
+        self._actions = offered_actions(self._fields, self._lang)
+        self._grants = grant_blocks(self._fields, self._lang)
+        length = core.search_length(self._fields, core.MAX_REQUEST_LENGTH)
+        is_too_large = len(core.encode(self._fields.get("tool_input"))) > 2 * length  # then the rest is not searched
+        self._request = core.MaskedRequest(
+            self._fields, self._lang, self._grants, 3 * core.MAX_BODY_BYTES if is_too_large else length
+        )
+        self._masked_blocks = self._request.masked
+        size = sum(len(core.encode_text(block.text)) for block in self._masked_blocks)
+        self._is_too_large = self._request.is_cut or size > core.MAX_REQUEST_LENGTH
+        self._heading = core.request_heading(event, self._masked_blocks[0])
+        self._is_audited = False  # whether the tenant refuses addresses and phone numbers
+        self.start_over(reveal=False)
+
+    def start_over(self, *, reveal: bool) -> None:
+        blocks = self._request.revealed if reveal else self._masked_blocks
+        self._hides_something = self._request.is_doubtful and not reveal
+        if self._is_audited and not reveal:
+            self._hides_something |= any(re.search(core.PHONE_NUMBER, block.text) for block in blocks)
+        if self._is_audited:
+            middle = r"[ ]\2[ ]" if reveal else "****"
+            blocks = [block._replace(text=core.without_contacts(block.text, middle)) for block in blocks]
+        blocks = [*self._heading.blocks, *(part for block in blocks for part in core.folded_plan(block, self._lang))]
+        self._pages = self._divide(blocks)
+        self._index, self._seen = 0, {0}
+
+    def _divide(self, blocks: list[Block]) -> list[list[Block]]:
+        controls = (*self._approvals(), *self._refusals())
+        frame = self._heading._replace(blocks=self._notes(), controls=controls)
+        if self._is_too_large or core.shows_whole(frame._replace(blocks=[*blocks, *frame.blocks])):
+            return [blocks]
+        return paginate(blocks, frame) or [blocks]
+
+    def for_audit(self) -> Notice:
+        self._is_audited = True
+        self._heading = core.for_audit(self._heading)
+        self.start_over(reveal=False)
+        return self.notice()
+
+    def turn_to(self, index: int) -> None:
+        if 0 <= index < len(self._pages):
+            self._index = index
+            self._seen.add(index)
+
+    def _button(self, action: Action, make: Callable[[str, Json, str], Json] = callback_button) -> Json:
+        return make(self._actions[action], {"id": self._token, "action": action.value}, action_style(action))
+
+    def _label(self, text: object) -> Json:
+        line = core.short_line(string(text), 80) or "-"
+        if self._is_audited:
+            line = core.without_contacts(line)
+        return core.plain_text(line)
+
+    def _question_controls(self, number: int, question: Json, *, has_menu: bool) -> list[Json]:
+        title, count = string(question.get("question")), len(core.questions_of(self._fields))
+        if count > 1:
+            title = f"{say(self._lang, 'question_number', number + 1, count)} · {title}"
+        controls = [{"tag": "div", "text": self._label(title)}]
+        options = mappings(question.get("options"))
+        if options and has_menu:
+            menu: Json = {
+                "tag": "multi_select_static" if question.get("multiSelect") else "select_static",
+                "name": f"q{number}",
+                "required": False,
+                "placeholder": core.plain_text(say(self._lang, "choose")),
+                "options": [
+                    {"text": self._label(each.get("label")), "value": str(n)} for n, each in enumerate(options)
+                ],
+                "width": "fill",
+            }
+            if not question.get("multiSelect"):  # a choice cannot be taken back otherwise
+                menu["options"].append({"text": core.plain_text(say(self._lang, "none_of_these")), "value": "none"})
+            controls.append(menu)
+        return [
+            *controls,
+            text_input(f"text{number}", say(self._lang, "own_words"), self._sent_only_with(Action.ALLOW)),
+        ]
+
+    def _sent_only_with(self, action: Action) -> str:
+        return say(self._lang, "sent_only_with", self._actions[action])
+
+    def _approvals(self) -> list[Json]:
+        """The fields have the names of the page's, and are read by the same code."""
+        if not (questions := core.questions_of(self._fields)):
+            return button_rows([self._button(action) for action in self._actions if action.approves])
+        has_menu = sum(len(mappings(question.get("options"))) for question in questions) <= MAX_MENU_OPTIONS
+        elements = []
+        for number, question in enumerate(questions):
+            elements += self._question_controls(number, question, has_menu=has_menu)
+        elements.append(self._button(Action.ALLOW, submit_button))
+        if len(questions) > 1:
+            value = {"id": self._token, "action": Action.ALLOW.value, "anyway": "1"}
+            elements.append(submit_button(say(self._lang, "send_anyway"), value))
+        return [{"tag": "form", "name": "answers", "elements": elements}]
+
+    def _refusals(self) -> list[Json]:
+        reason = text_input("reason", reason_label(self._fields, self._lang), self._sent_only_with(Action.DENY))
+        form = {"tag": "form", "name": "refusal", "elements": [reason, self._button(Action.DENY, submit_button)]}
+        return [form, self._button(Action.INTERRUPT)]  # outside the form: Claude Code drops its reason
+
+    def _notes(self) -> list[Block]:
+        if self._hides_something:
+            return [note(say(self._lang, "reveal_first"))]
+        if self._request.has_secrets:
+            return [note(core.say(self._lang, "masked"))]
+        return []
+
+    def _page(self, more_controls: list[Json], more_notes: list[Block]) -> Notice:
+        blocks, count = [*self._pages[self._index], *self._notes(), *more_notes], len(self._pages)
+        if count > 1:
+            blocks.append(note(say(self._lang, "page", self._index + 1, count)))
+        turns = page_buttons(self._lang, self._index, count, {"id": self._token})
+        return self._heading._replace(blocks=blocks, controls=(*turns, *more_controls, *self._refusals()))
+
+    def can_be_approved(self) -> bool:
+        if self._is_too_large or self._hides_something or len(self._seen) < len(self._pages):
+            return False
+        return core.shows_whole(self._page(self._approvals(), []))
+
+    def notice(self) -> Notice:
+        """The card as it should be now."""
+        if self.can_be_approved():
+            return self._page(self._approvals(), [])
+        if self._hides_something and not self._is_too_large:
+            reveal = callback_button(say(self._lang, "reveal"), {"id": self._token, "reveal": True}, "primary")
+            page = self._page([reveal], [])
+        elif len(self._seen) < len(self._pages):
+            page = self._page([], [note(say(self._lang, "read_on"))])
+        else:
+            return self._page([], [plain(say(self._lang, "too_large"))])
+        if not core.shows_whole(page):
+            self._seen.discard(self._index)
+        return page
+
+    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: bool = False) -> Notice:
+        """Without buttons, and masked again."""
+        blocks = self._masked_blocks
+        if not granted:
+            blocks = blocks[: len(blocks) - len(self._grants)]
+        blocks = [block._replace(text=block.text[: core.MAX_BODY_BYTES + 1]) for block in blocks]
+        blocks = [part for block in blocks for part in core.folded_plan(block, self._lang)]
+        notice = self._heading._replace(
+            headline=f"{say(self._lang, outcome)} · {self._heading.headline}",
+            colour=colour,
+            blocks=[plain("\n".join(lines)), *self._heading.blocks, *blocks],
+            cut_note="",
+            awaited=True,
+        )
+        if self._is_audited:
+            return core.for_audit(notice)
+        return notice
