@@ -11,7 +11,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import CLICK_SECONDS, Form, Request, missing_answers, run_logged, same, say, start_thread
+from callback_server import CLICK_SECONDS, Form, Request, missing_answers, run_logged, same, start_thread
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
 from claude_notify_bot.cards.controls import new_card, toast
 from claude_notify_bot.cards.request import RequestCard
@@ -19,6 +19,7 @@ from claude_notify_bot.commands import Order, State
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
 from claude_notify_bot.reply import Owner, Reply, text_notice
+from claude_notify_bot.wording import say
 
 LATE_SECONDS = 600  # an older message is reported, not run
 CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard

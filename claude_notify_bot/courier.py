@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import say, start_thread, wait_until
+from callback_server import start_thread, wait_until
 from claude_notify import Block, BlockKind, Deadline, Json, Problem, mapping, note, string
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
@@ -19,6 +19,7 @@ from claude_notify_bot.claude.run import Run
 from claude_notify_bot.reply import Reply
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.wording import say
 
 MAX_QUEUED_REPLIES = 20
 RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits

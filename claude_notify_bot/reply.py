@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import say
 from claude_notify import Block, Destination, Notice, Outbox, OutboxEntry, Problem, Settings
 from claude_notify_bot.feishu.files import download
 from claude_notify_bot.feishu.messages import Incoming
+from claude_notify_bot.wording import say
 
 
 def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:

@@ -9,7 +9,7 @@ from collections import deque
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import NEVER, say
+from callback_server import NEVER
 from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, Settings, mappings, string
 from claude_notify_bot.cards.pages import Book
 from claude_notify_bot.claude.bridge import Bridge
@@ -18,6 +18,7 @@ from claude_notify_bot.claude.clients import open_clients, turn_is_over
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.run import Run
 from claude_notify_bot.reply import Reply
+from claude_notify_bot.wording import say
 
 QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
 MAX_QUESTIONS = 5

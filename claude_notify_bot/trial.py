@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Peer, random_code, say, start_thread, wait_until
+from callback_server import Peer, random_code, start_thread, wait_until
 from claude_notify import Block, Delivery, Destination, Json, Notice, OutboxEntry, Problem, Settings, plain
 from claude_notify_bot.cards.controls import new_card, submit_button, text_input, toast
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.commands import State
 from claude_notify_bot.feishu.link import LET_THROUGH, Link
+from claude_notify_bot.wording import say
 
 PRESS_SECONDS = 600
 CONNECT_SECONDS = 25

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import button_rows, say
+from callback_server import button_rows
 from claude_notify import Block, BlockKind, Destination, Json, Notice, note
 from claude_notify_bot.cards.controls import callback_button, new_card
+from claude_notify_bot.wording import say
 
 PAGE_SLACK_BYTES = 1900  # for a page's number, its notes and its two buttons
 LEAST_BLOCK_BYTES = 300  # counting no block as less keeps a page within Feishu's number of elements

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label, say
+from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label
 from claude_notify import Block, HookEvent, Json, Notice, mappings, note, plain, string
 from claude_notify_bot.cards.controls import callback_button, submit_button, text_input
 from claude_notify_bot.cards.pages import page_buttons, paginate
+from claude_notify_bot.wording import say
 
 MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
 

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import Request, Requests, button_rows, say
+from callback_server import Request, Requests, button_rows
 from claude_notify import Json, Notice, Outbox, Settings, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.pages import PAGE_SLACK_BYTES, size_on_card
@@ -16,6 +16,7 @@ from claude_notify_bot.claude.clients import likely_transcript, open_clients, ru
 from claude_notify_bot.reply import Owner
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.wording import say
 
 
 class Activity(Enum):

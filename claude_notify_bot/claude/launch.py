@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import claude_program, say
+from callback_server import claude_program
 from claude_notify import HookEvent, SessionKind, mapping, string
+from claude_notify_bot.wording import say
 
 # What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
 RUN_VARIABLES = r"""(?x) CLAUDECODE | AI_AGENT | TMUX\w*

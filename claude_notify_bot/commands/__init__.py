@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import CONFIRM_SECONDS, Action, Request, Requests, say, start_thread
+from callback_server import CONFIRM_SECONDS, Action, Request, Requests, start_thread
 from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, plain, string
 from claude_notify_bot.cards.controls import callback_button, new_card, toast
 from claude_notify_bot.cards.pages import Book, Menus, paginate, with_earlier_pages
@@ -21,6 +21,7 @@ from claude_notify_bot.courier import COMMAND, Courier
 from claude_notify_bot.reply import Reply, text_notice
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.wording import say
 
 MAX_CHOICES = 10
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it

@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import find_program, say
+from callback_server import find_program
 from claude_notify import Block, BlockKind, Problem, mapping, note, plain, string, visible
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.wording import say
 
 MAX_DIFF_BYTES = 1_000_000
 MAX_LISTING_BYTES = 100_000_000

@@ -11,9 +11,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 import claude_notify as core
-from callback_server import say
 from claude_notify import Deadline, Destination, Problem
 from claude_notify_bot.feishu.messages import Attachment, failure_of
+from claude_notify_bot.wording import say
 
 FILES = core.HOME / "files"
 MAX_FILE_BYTES = 20 << 20

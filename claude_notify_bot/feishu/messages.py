@@ -8,8 +8,8 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 import claude_notify as core
-from callback_server import say
 from claude_notify import Delivery, Destination, Json, Outcome, Problem, mapping, mappings, string
+from claude_notify_bot.wording import say
 
 MISSING_SCOPE = (99991672, 230027)
 # How Feishu marks a link that it has found in typed text.

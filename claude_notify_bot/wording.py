@@ -1,0 +1,215 @@
+"""Every word that the bot says."""
+
+import functools
+
+import callback_server as server
+import claude_notify as core
+
+# Key: (zh, en).
+WORDING = {
+    "previous": ("上一页", "Previous page"),
+    "next": ("下一页", "Next page"),
+    "reveal": ("显示被遮住的内容", "Show what is hidden"),
+    "sent_only_with": ("填写的内容只随「{}」发给 Claude", 'Claude gets what you write only with "{}"'),
+    "none_of_these": ("都不选", "None of these"),
+    "own_words": ("或者自己写", "Or in your own words"),
+    # Cards in the chat.
+    "page": ("第 {} 页，共 {} 页", "Page {} of {}"),
+    "line_goes_on": ("⚠️ 这一行还没完，下一页继续。", "⚠️ This line goes on on the next page."),
+    "line_went_on": ("⚠️ 接上一页的最后一行：", "⚠️ The last line of the previous page goes on here:"),
+    "read_on": ("每一页都显示过之后才能批准。", "It can be approved once every page has been shown."),
+    "reveal_first": (
+        "被 *** 遮住的部分可能影响它的作用。「显示被遮住的内容」会把这些文字发送给飞书，之后才能批准。",
+        'What *** hides could matter. "Show what is hidden" sends that text to Feishu; then it can be approved.',
+    ),
+    "too_large": (
+        "⚠️ 内容超过约 1 MB，聊天里无法完整显示，所以只能拒绝。要批准，请到终端。",
+        "⚠️ Past the limit of about 1 MB for the chat, so here it can only be denied. To approve it, use the terminal.",
+    ),
+    "choose": ("请选择", "Choose"),
+    "press": ("点一下，完成设置", "Press to finish the set-up"),
+    "test_field": ("测试用的输入框，可以不填", "A test field; it may stay empty"),
+    "try_a_message": ("再给我发一条 /help，确认消息也能收到。", "Now send me /help, to see that messages arrive too."),
+    "setup_over": ("设置没有完成，请重新运行。", "The set-up was not finished. Run it again."),
+    "was_confirmed": ("已确认", "Confirmed"),
+    "was_replied": ("已回复", "Replied"),
+    "not_owner": ("只有这个应用的主人可以作答。", "Only this app's owner can answer."),
+    "not_here": (
+        "{} 不认识这个请求：它来自共用此应用的另一台电脑，或服务已重启。每台电脑应使用自己的应用。",
+        "{} does not know this request: another computer shares this app, or the server restarted. "
+        "Give each computer its own app.",
+    ),
+    "not_offered": ("这个请求不能这样作答。", "That is not on offer for this request."),
+    "card_lost": (
+        "{} 已经没有这张卡片的内容：它太旧了，或服务已重启。完整内容见终端。",
+        "{} no longer has this card's text: it is too old, or the server restarted. The terminal has all of it.",
+    ),
+    "used": ("这张卡片已经用过，或已过期。", "This card has been used, or has expired."),
+    # Receipts.
+    "paired": ("已配对，请回到终端", "Paired. Back to the terminal"),
+    "entered": ("已进入 {} 的终端，答复稍后送到", "It has entered {}, in its terminal. The answer follows"),
+    "running": (
+        "已交给 Claude：{}（权限模式 {}），答复稍后送到",
+        "Claude has it: {}, in permission mode {}. The answer follows",
+    ),
+    "forked": (
+        "。这个会话还开着，但没有加载插件，所以回复在它的分支里运行，终端看不到。"
+        "要让回复进入终端：用 Claude Code 2.1.287 或更新版本，运行 install，再在会话里执行 /reload-plugins",
+        ". The session is open without our plugin, so this runs in a fork that its terminal does not show. For replies "
+        "to reach it: use Claude Code 2.1.287 or later, run install, then /reload-plugins in the session",
+    ),
+    "stays_in_plan": (
+        "。从聊天里无法退出计划模式，要动手请回到电脑前",
+        ". A reply cannot leave plan mode: to start the work, go to the desk",
+    ),
+    "queued": (
+        "已排队：{} 正忙或有对话框开着，结束后按顺序送入。/stop 会停止这一轮并取消排队",
+        "Queued: {} is working or has a dialog open. Replies enter in order once that ends; /stop drops them",
+    ),
+    "answered_with": ("已作为回答发给 {}", "Sent to {} as your answer"),
+    "command_done": ("已在 {} 执行 /{}", "In {}, /{} has run"),
+    "no_hook": ("Claude 已答复", "Claude has answered"),
+    "no_answer": ("运行已结束，但 Claude 没有答复", "The run ended, but Claude gave no answer"),
+    "out_of_sight": (
+        "服务在这条回复运行期间停止了。如果没有收到答复，{}",
+        "The server stopped while this ran. If no answer has come or comes: {}",
+    ),
+    "run_failed": ("Claude 运行失败或被中断（退出码 {}）", "Claude's run failed or was interrupted (exit code {})"),
+    # Why a message did not run.
+    "not_run": ("没有运行：{}", "Not run: {}"),
+    "at_the_desk": ("{}。回到电脑前继续：{}", "{}. To go on at the desk: {}"),
+    "card_is_open": ("那张卡片还在等答复，请用它的按钮或表单", "that card still waits: use its buttons or its form"),
+    "not_taken": (
+        "Claude Code 没有接收（{}）。如果有人在终端按了 Esc，要等那里再输入一次之后它才会接收",
+        "Claude Code did not take it ({}). After Esc in the terminal, it takes none until someone types there",
+    ),
+    "bridge_lost": (
+        "与终端的连接断了，不知道它是否已经进入会话",
+        "The connection to the terminal broke, so it is not known whether this entered",
+    ),
+    "declined": ("Claude Code 拒绝了：{}", "Claude Code declined: {}"),
+    "no_such_command": (
+        "这个会话没有 /{} 命令。/help 列出可用的命令",
+        "this session has no /{}. /help lists the commands",
+    ),
+    "opens_panel": (
+        "/{} 可能会在终端里打开面板或对话框，手机上无法操作",
+        "/{} may open a panel or a dialog in the terminal, which the phone cannot answer",
+    ),
+    "clear_needs_terminal": (
+        "/clear 只能用于开着的终端；用 /new 开始新会话",
+        "/clear needs an open terminal; use /new",
+    ),
+    "arrived_late": (
+        "这条消息迟到了 {}，如仍需要请重发",
+        "this message arrived {} late. Send it again if you still mean it",
+    ),
+    "unsupported": (
+        "只能转交文字、图片、文件和带文字的语音",
+        "only text, pictures, files, and voice that Feishu has turned into text can be passed on",
+    ),
+    "file_too_large": ("有文件超过 {} MB", "a file is larger than {} MB"),
+    "no_download": ("无法下载文件：{}", "a file could not be downloaded: {}"),
+    "needs_scope": (
+        "应用缺少权限 im:message:readonly，在电脑上运行 setup --app 即可添加",
+        "the app lacks the scope im:message:readonly; run setup --app on the computer to add it",
+    ),
+    "cannot_catch_up": (
+        "连接断开期间发来的消息取不回来：{}",
+        "Messages that were sent while this computer was offline cannot be fetched: {}",
+    ),
+    "revoked": ("你已不是这个应用的主人", "you are no longer this app's owner"),
+    "dropped_by_stop": ("/stop 取消了它", "/stop dropped it"),
+    "unknown_card": (
+        "这台电脑不知道那条消息属于哪个会话：它不是会话的卡片、已经太旧，或来自共用此应用的另一台电脑",
+        "this computer knows no session for that message. It is not a session's card, is too old, "
+        "or comes from another computer that shares this app",
+    ),
+    "lost": (
+        "会话 {0} 的环境只存在内存里，已随服务重启丢失。回到电脑前继续：claude --resume {0}",
+        "the environment of session {0} was only in memory, and was lost when the server restarted. "
+        "To go on at the desk: claude --resume {0}",
+    ),
+    "interrupted": ("还没轮到它，服务就停止了。如仍需要请重发", "the server stopped before its turn. Send it again"),
+    "unrecorded": ("状态目录无法写入，不能保证只运行一次", "the state folder cannot be written, so it might run twice"),
+    "too_many": ("这个会话已有 {} 条回复在排队", "{} replies are already queued for this session"),
+    "still_busy": ("会话一整天都没有空闲", "the session stayed busy for a day"),
+    "no_folder": ("会话的目录已不存在", "the session's folder is gone"),
+    "no_command": ("找不到 {}，请设置 CLAUDE_COMMAND", "{} was not found; set CLAUDE_COMMAND"),
+    "no_options": (
+        "读不到这个会话的启动参数或限制，无法保证权限不变宽",
+        "the options that the session was started with could not be read, so its limits might be lost",
+    ),
+    "other_gateway": (
+        "Claude Code 设置里的 {} 已经变了，对话会被发往另一个模型网关",
+        "{} has changed in Claude Code's settings, so the conversation would go to another model gateway",
+    ),
+    # Commands.
+    "hint": (
+        "没有可以接收的会话。回复某张卡片即可继续它的会话，/new 开始新会话，/help 查看命令",
+        "No session could take this. Reply to a card to continue its session, start one with /new, or see /help",
+    ),
+    "help": ("命令", "Commands"),
+    "help_status": ("所有会话，以及各自在做什么", "every live session, and what it is doing"),
+    "help_stop": ("停止正在工作的会话", "end the turn of the session that is working"),
+    "help_new": ("在运行过会话的项目里开始新会话", "start a session in a project where one has run"),
+    "help_diff": ("会话里还没提交的改动，或它的提交", "a session's uncommitted changes, or its commits"),
+    "help_mute": ("静音一段时间，默认 2h", "no cards for a while; 2h by default"),
+    "help_unmute": ("结束静音", "end the mute"),
+    "help_help": ("这份列表", "this list"),
+    "help_rest": (
+        "回复某张卡片即可指定它的会话。/compact、/clear、/model 和你自己的命令会转交给 Claude Code。",
+        "Reply to a card to choose its session. /compact, /clear, /model and your own commands go to Claude Code.",
+    ),
+    "muted": ("已静音 {}，/unmute 恢复", "Muted for {}; /unmute ends that"),
+    "unmuted": ("已恢复通知", "Cards are on"),
+    "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
+    "which_session": ("发给哪个会话？", "Which session?"),
+    "which_project": ("在哪个项目里开始？", "In which project?"),
+    "words_decide_nothing": ("文字不会批准或拒绝", "Words decide nothing"),
+    "deny_with_words": ("拒绝，并以这些话为理由", "Deny, with these words as the reason"),
+    "new_usage": ("请写成 /new [项目] 要做的事", "write /new [PROJECT] TEXT"),
+    "no_projects": ("服务启动以来还没有项目运行过会话", "no session has run in any project since the server started"),
+    "has_stopped": ("已停止：{}", "Stopped: {}"),
+    "nothing_runs": ("没有正在工作的会话", "No session is working"),
+    "not_working": ("{} 没有在工作", "{} has no turn running"),
+    "cannot_stop": (
+        "无法从这里停止 {}：它没有通过插件连上来。请到它的终端按 Esc",
+        "{} cannot be stopped from here: it is not connected through our plugin. Press Esc in its terminal",
+    ),
+    "not_stopped": ("{} 还没有停下来：{}", "{} has not stopped: {}"),
+    "panel_is_open": (
+        "终端里开着面板或对话框，只能在那里关闭",
+        "a panel or dialog is open that only its terminal can close",
+    ),
+    "no_sign": ("Claude Code 没有确认", "Claude Code did not confirm it"),
+    "sessions": ("会话", "Sessions"),
+    "no_sessions": ("没有开着的会话。", "No session is open."),
+    "waits_approval": ("等你批准", "waiting for an approval"),
+    "waits_answer": ("等你回答", "waiting for an answer"),
+    "waits_dialog": ("终端里有对话框", "waiting in a dialog"),
+    "waits_reply": ("等你回复", "waiting for a reply"),
+    "works": ("工作中", "working"),
+    "idles": ("空闲", "idle"),
+    "is_muted": ("静音中，还剩 {}。", "Muted for another {}."),
+    "undelivered": ("有 {} 条消息还没送达。", "Messages not delivered yet: {}."),
+    "stop_button": ("停止", "Stop"),
+    "show_request": ("查看请求", "Show the request"),
+    "show_answer": ("查看答复", "Show the answer"),
+    "changes": ("改动", "Changes"),
+    "no_changes": ("没有改动。", "There are none."),
+    "commits": ("改动都已提交。会话开始以来的提交：", "All is committed. Since the session began:"),
+    "untracked": ("未跟踪", "untracked"),
+    "binary": ("二进制", "binary"),
+    "submodule": ("子模块", "submodule"),
+    "filtered": ("经过滤器存储", "filtered"),
+    "outside": ("在会话目录之外", "outside"),
+    "not_compared": (
+        "有 {} 个经过滤器存储的文件动过但大小没变，未作比较。",
+        "Filtered files that were touched but kept their size, and so were not compared: {}.",
+    ),
+    "changes_total": ("{} 个文件，+{} -{}", "Files: {}, +{} -{}"),
+    "diff_too_large": ("改动超过 1 MB，只显示摘要。", "The diff is larger than 1 MB, so only its summary is shown."),
+    "git_failed": ("git 失败：{}", "git failed: {}"),
+}
+say = functools.partial(core.say, wording={**server.WORDING, **WORDING})
