@@ -15,7 +15,6 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-import callback_server as server
 import claude_notify as cn
 from claude_notify_bot.feishu.registration import register_app
 from fake_app import APP_ID, APP_SECRET, OWNER, READ_SCOPE
@@ -227,7 +226,8 @@ def test_lark_and_slow_down(home, monkeypatch):
     begun = {"device_code": "d", "verification_uri_complete": "https://open.feishu.cn/x", "expire_in": 60}
     made = {"client_id": APP_ID, "client_secret": "s", "user_info": {"open_id": OWNER}}
     replies, hosts, pauses = [begun, {"error": "slow_down"}, lark, {"error": "authorization_pending"}, made], [], []
-    monkeypatch.setattr(server, "registration_step", lambda host, **_: hosts.append(host) or replies.pop(0))
+    step = "claude_notify_bot.feishu.registration.registration_step"
+    monkeypatch.setattr(step, lambda host, **_: hosts.append(host) or replies.pop(0))
     monkeypatch.setattr(time, "sleep", pauses.append)
     app = register_app(cn.Settings(home))
     assert hosts == ["https://accounts.feishu.cn"] * 3 + ["https://accounts.larksuite.com"] * 2

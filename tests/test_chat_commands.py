@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from claude_notify_bot.commands import COMMANDS
 from fake_app import ChatMessage
-from fake_claude import COMMANDS
 from fake_feishu import tagged
 from fake_mod import Mod
 from sandbox import HEADLESS, SESSION, Desk, decision, keeps_waiting

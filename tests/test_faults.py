@@ -86,7 +86,7 @@ def test_retries_back_off_and_end_only_after_a_day(home, monkeypatch):
 
 
 def test_a_send_that_works_wakes_the_connection(chat_box, app):
-    module = chat_box.folder / "callback_server.py"
+    module = chat_box.folder / "claude_notify_bot/feishu/link.py"
     module.write_text(module.read_text().replace("self._needed.wait(pause * ", "self._needed.wait(9999 * "))
     app.down = True
     hook = chat_box.ask(chat_box.request(command="make"))

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-import callback_server as server
 import claude_notify as cn
 import fake_link
 import isolation
 from claude_notify_bot.feishu.link import discover, open_websocket
 from claude_notify_bot.feishu.wire import (
     MAX_FRAME_BYTES,
+    PAYLOAD,
     PayloadJoiner,
     WebSocketReader,
     ack_frame,
@@ -73,7 +73,7 @@ def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
     ]
     frames = [decode_fields(bytes.fromhex(data)) for data in ask("write", events)]
     assert [frame_headers(frame) for frame in frames] == [event["headers"] for event in events]
-    assert [bytes_in(frame, server.PAYLOAD)[0].hex() for frame in frames] == [e["payload"] for e in events]
+    assert [bytes_in(frame, PAYLOAD)[0].hex() for frame in frames] == [e["payload"] for e in events]
     ours = [ping_frame(SERVICE), *(ack_frame(frame, 200, None, 7) for frame in frames)]
     ping, *acks = ask("read", [frame.hex() for frame in ours])
     assert ping == {"SeqID": 0, "LogID": 0, "service": SERVICE, "method": 0, "headers": {"type": "ping"}, "payload": ""}
@@ -193,7 +193,7 @@ def test_it_backs_off_and_never_gives_up(app, home, monkeypatch):
 
 def test_it_notices_a_sleep_without_waiting_for_two_pings(app, home, monkeypatch):
     real_time = time.time
-    monkeypatch.setattr(server, "CLOCK_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr("claude_notify_bot.feishu.link.CLOCK_CHECK_SECONDS", 0.1)
     monkeypatch.setattr(time, "time", lambda: real_time() + 3600 * bool(app.links and app.links[0].pings))
     assert "slept" in link_to(app, monkeypatch, 1)[0].problem
 

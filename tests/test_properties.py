@@ -17,6 +17,7 @@ from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.chat import clicked
 from claude_notify_bot.feishu.messages import read_message
 from claude_notify_bot.feishu.wire import (
+    PAYLOAD,
     PayloadJoiner,
     WebSocketReader,
     ack_frame,
@@ -214,7 +215,7 @@ def test_payloads_survive_any_order_of_parts(rng):
         for data in rng.sample(frames, len(frames)):
             frame = decode_fields(data)
             assert encode_fields(frame) == data
-            joined.append(joiner.add(frame_headers(frame), bytes_in(frame, server.PAYLOAD)[0], 0))
+            joined.append(joiner.add(frame_headers(frame), bytes_in(frame, PAYLOAD)[0], 0))
         assert sorted(each for each in joined if each is not None) == sorted(map(b"".join, payloads.values()))
 
 
