@@ -6,6 +6,13 @@ import time
 
 import claude_notify as cn
 
+RULE = {
+    "type": "addRules",
+    "rules": [{"toolName": "Bash", "ruleContent": "npm install *"}],
+    "behavior": "allow",
+    "destination": "localSettings",
+}
+
 
 def hook_event(fields, variables=()):
     raw = fields if isinstance(fields, bytes) else json.dumps(fields).encode()

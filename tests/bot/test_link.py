@@ -7,7 +7,6 @@ import random
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -31,7 +30,7 @@ from claude_notify_bot.feishu.wire import (
 from fake_app import APP_ID, APP_SECRET, TICKET, FeishuApp
 from fake_link import SERVICE, Link, websocket
 from network import HOST, Proxy, make_certificate
-from sandbox import decision
+from sandbox import REPOSITORY, decision
 from stand_in import free_port, until
 
 # Made with the protobuf classes of Feishu's Python SDK, from invented contents.
@@ -60,7 +59,7 @@ def test_feishus_own_sdk_reads_our_frames_and_we_read_its():
     judge = os.environ.get("TEST_SDK_PYTHON") or isolation.missing("needs a Python with lark-oapi in TEST_SDK_PYTHON")
 
     def ask(mode, data):
-        command = [judge, "-W", "ignore", Path(__file__).with_name("sdk_judge.py"), mode]
+        command = [judge, "-W", "ignore", REPOSITORY / "tests/sdk_judge.py", mode]
         return json.loads(
             subprocess.run(command, input=json.dumps(data), capture_output=True, text=True, check=True).stdout
         )

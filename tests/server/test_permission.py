@@ -10,17 +10,11 @@ import pytest
 
 import callback_server as server
 from browser import Browser, press
-from events import hook_event
+from events import RULE, hook_event
 from sandbox import HEADLESS, INTERACTIVE, Sandbox, decision, keeps_waiting
 from stand_in import free_port, until
 from transcripts import append, assistant, result, started, timestamp, tool, user
 
-RULE = {
-    "type": "addRules",
-    "rules": [{"toolName": "Bash", "ruleContent": "npm install *"}],
-    "behavior": "allow",
-    "destination": "localSettings",
-}
 MODE = [
     {"type": "addDirectories", "directories": ["/shop"], "destination": "session"},
     {"type": "setMode", "mode": "acceptEdits", "destination": "session"},

@@ -13,11 +13,10 @@ import pytest
 import callback_server as server
 import claude_notify as cn
 from claude_notify_bot.cards.request import RequestCard
-from events import request_event
+from events import RULE, request_event
 from fake_feishu import Message, check_card, tagged
 from sandbox import Desk, decision, keeps_waiting
 from stand_in import until
-from test_permission import RULE
 from transcripts import append, started
 
 REFUSALS = ["Deny", "Deny and interrupt"]
