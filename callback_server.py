@@ -114,6 +114,7 @@ WORDING = {
     "unsent": ("这个按钮不会发送你填写的文字。", "This will not send what you wrote."),
     "see_grants": ("先看它还会授予什么 ↓", "See what it grants ↓"),
     "question_number": ("第 {} 题，共 {} 题", "Question {} of {}"),
+    "none_of_these": ("都不选", "None of these"),
     "send_anyway": ("跳过没答的，直接发送", "Send anyway"),
     "unanswered": ("请至少回答一个问题。", "Answer at least one question."),
     "left_open": ("还没有回答：{}", "Not answered: {}"),
@@ -129,6 +130,10 @@ WORDING = {
     "over": ("此请求已结束", "This request is over"),
     "too_late": ("你的这次操作没有生效。", "What you just sent had no effect."),
     "unknown": ("链接无效，或请求早已结束。", "This link is not valid, or its request ended a while ago."),
+    "needs_folder": (
+        "要在聊天里批准和回复，请把 {} 文件夹复制到 {}",
+        "For buttons and replies in the chat, copy the folder {} to {}",
+    ),
     # How a request ended.
     "answered": ("已有人先从飞书作答：{}。", "It was answered from Feishu first: {}."),
     "terminal": ("它已在终端里处理。", "It was settled in the terminal."),
@@ -1428,6 +1433,7 @@ class Pages:
 # --- 8. Server --------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
+FOLDER_WAS_NAMED = core.STATE / "folder-was-named"
 TICK_SECONDS = 10
 REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes their cards
 LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
@@ -1438,6 +1444,28 @@ MAX_MESSAGE_BYTES = 2 * core.MAX_EVENT_BYTES
 
 def installed_version() -> list[float]:
     return [core.modified(Path(part)) for part in (core.SCRIPT, core.SERVER_SCRIPT, bot_folder() / "__init__.py")]
+
+
+@contextlib.contextmanager
+def no_upgrade() -> Iterator[None]:
+    """install.py takes the same lock to replace our files."""
+    with contextlib.ExitStack() as on_exit:
+        with contextlib.suppress(OSError):
+            core.lock(on_exit.enter_context(core.open_private(Path(core.START_LOCK), "ab")))
+        yield
+
+
+def with_word_of_the_folder(event: HookEvent) -> HookEvent:
+    """For an app without the bot: its first card, and the terminal, say what to copy."""
+    if event.name not in ("Stop", "PermissionRequest") or bot_folder().is_dir() or FOLDER_WAS_NAMED.exists():
+        return event
+    return event._replace(remarks=(say(event.settings.lang, "needs_folder", BOT_FOLDER, bot_folder()),))
+
+
+def note_word_of_the_folder() -> None:
+    core.write_state(FOLDER_WAS_NAMED, {})
+    text = say("en", "needs_folder", BOT_FOLDER, bot_folder())
+    core.write_state(Path(core.ALERT_FILE), {"fault": "sends cards without buttons", "text": text})
 
 
 def is_newer(header: Json) -> bool:
@@ -1470,7 +1498,7 @@ def bot_folder() -> Path:
 def bot_class() -> type[Bot]:
     """The one place where this file reaches the bot. Raises Problem."""
     if not bot_folder().is_dir():
-        raise Problem(f"buttons and replies in the chat need the folder {BOT_FOLDER}: copy it to {bot_folder()}")
+        raise Problem(say("en", "needs_folder", BOT_FOLDER, bot_folder()))
     sys.modules.setdefault("callback_server", sys.modules[__name__])  # or it would load a second copy of this file
     sys.path.insert(0, str(bot_folder().parent))
     try:
@@ -1526,7 +1554,10 @@ class Server(socketserver.ThreadingUnixStreamServer):
         """Raises Problem."""
         with self._lock:
             if not self._bot:
-                self._bot = bot_class()(self.outbox, self.requests)
+                with no_upgrade():
+                    if installed_version() != self._version:
+                        raise Problem("an upgrade is under way: try again")
+                    self._bot = bot_class()(self.outbox, self.requests)
                 self._renew_bridges()
             return self._bot
 
@@ -1613,6 +1644,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
                     core.log("no card: the permission request has its own", event)
                     return
                 card = core.prepare_card(event)
+            if card and event.remarks and not self._bot:
+                note_word_of_the_folder()
             if card and card.is_held:
                 start_thread(self._send_when_due, card)
             elif card:
@@ -1635,6 +1668,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
         self._clients.add(event.client.pid)
         if self._bot:
             event = self._bot.in_context(event, envelope["umask"])
+        elif event.settings.app:
+            event = with_word_of_the_folder(event)
         has_buttons = event.settings.destination and (self._bot or not event.settings.app)
         if (
             event.name == "PermissionRequest"
@@ -1757,19 +1792,19 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
     def hand_over(self, script: str, caller: Peer | None = None) -> NoReturn:
         """Start a successor, and tell it our sessions. Hooks and bridges find it by themselves."""
-        self._stop_listening()
-        if caller:
-            caller.hang_up()
-        self._finish_sends()
-        sessions = self._bot.for_successor() if self._bot else {}
-        if os.path.isfile(script):
+        with no_upgrade():  # nor does any hook start a server meanwhile
+            self._stop_listening()
+            if caller:
+                caller.hang_up()
+            self._finish_sends()
+            sessions = self._bot.for_successor() if self._bot else {}
             with contextlib.suppress(OSError):
                 reader, writer = os.pipe()
                 core.spawn_server(script, {0: reader})
                 os.close(reader)
                 with open(writer, "wb") as pipe:
                     pipe.write(json.dumps({"do": "listen", "sessions": sessions}).encode())
-        self._exit()
+            self._exit()
 
     def leave(self) -> NoReturn:
         """Hooks that wait start the next server, as they do after a kill."""

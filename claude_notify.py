@@ -47,6 +47,7 @@ SERVER_SCRIPT = os.path.join(os.path.dirname(SCRIPT), "callback_server.py")
 CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 STATE_DIR = os.path.join(CLAUDE_DIR, "claude-notify", "state")
 ALERT_FILE = os.path.join(STATE_DIR, "alert")
+START_LOCK = os.path.join(STATE_DIR, "start.lock")  # held while a server starts, or its files are replaced
 SOCKET_NAME = "server.sock"
 MAX_EVENT_BYTES = 16_000_000
 HAND_OFF_SECONDS = 1  # for the server to take an event that needs no answer
@@ -184,7 +185,7 @@ def start_server() -> _socket.socket | None:
     try:
         for folder in (os.path.dirname(STATE_DIR), STATE_DIR):
             os.makedirs(folder, 0o700, exist_ok=True)
-        with open(os.open(os.path.join(STATE_DIR, "start.lock"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as start_lock:
+        with open(os.open(START_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as start_lock:
             fcntl.flock(start_lock, fcntl.LOCK_EX)
             if connection := connect_to_server():
                 return connection
@@ -1574,6 +1575,7 @@ class HookEvent(NamedTuple):
     arguments: str = ""  # Claude Code's command line
     from_chat: bool = False  # whether a reply in the chat began this turn
     takes_replies: bool = False  # whether a server listens to the chat
+    remarks: tuple[str, ...] = ()  # what the server wants its card to say
 
     def field(self, name: str) -> str:
         return string(self.fields.get(name))
@@ -4172,7 +4174,7 @@ def new_notice(event: HookEvent, headline: str, colour: str, asked: str, blocks:
         headline=say(settings.lang, headline),
         where=" · ".join(filter(None, names)),
         asked=clip(asked, 100),
-        blocks=blocks,
+        blocks=[*blocks, *map(note, event.remarks)],
         footer=footer,
         as_text=settings["FEISHU_MESSAGE_FORMAT"] == "text" and event.name != "PermissionRequest",
         session=session,
@@ -4529,6 +4531,8 @@ def prepare_card(event: HookEvent) -> PendingCard | None:
 
 # --- 17. Worker -------------------------------------------------------------------------------------------------------
 
+INSTALLED_BY_PIP = os.path.basename(sys.argv[0]) == "claude-notify"
+
 
 def work(envelope: Json) -> None:
     """All that an event calls for, where no server can take it."""
@@ -4553,22 +4557,30 @@ def work(envelope: Json) -> None:
                 thread.join()
 
 
+def our_command(*arguments: str) -> str:
+    import shlex
+
+    if INSTALLED_BY_PIP:
+        return shlex.join(["claude-notify", *arguments])
+    return shlex.join(["python3", SCRIPT, *arguments])
+
+
 def tell_alert(envelope: Json) -> None:
     """Claude Code shows a Stop hook's systemMessage, but not under `claude -p`."""
     event = parse_event(envelope)
     if event.name != "Stop" or event.session_kind is SessionKind.HEADLESS:
         return
-    text = read_state(Path(ALERT_FILE)).get("text")
+    alert = read_state(Path(ALERT_FILE))
     with contextlib.suppress(OSError):
         os.unlink(ALERT_FILE)  # of several sessions, only one gets past this
-        if text:
-            message = f"claude-notify cannot send cards. {text}. To check: python3 {SCRIPT} doctor"
+        if text := alert.get("text"):
+            fault = alert.get("fault", "cannot send cards")
+            message = f"claude-notify {fault}. {text}. To check: {our_command('doctor')}"
             write_line(json.dumps({"systemMessage": message}).encode())
 
 
 # --- 18. Set-up -------------------------------------------------------------------------------------------------------
 
-INSTALLED_BY_PIP = os.path.basename(sys.argv[0]) == "claude-notify"
 CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
 PLUGIN = Path(CLAUDE_DIR, "skills", PLUGIN_NAME)
 PLUGIN_HOOKS = PLUGIN / "hooks" / "hooks.json"
@@ -4643,14 +4655,6 @@ def ask_server(order: Json, connection: _socket.socket | None = None) -> Json:
         while data := connection.recv(1 << 16):
             answer += data
     return parse_object(answer)
-
-
-def our_command(*arguments: str) -> str:
-    import shlex
-
-    if INSTALLED_BY_PIP:
-        return shlex.join(["claude-notify", *arguments])
-    return shlex.join(["python3", SCRIPT, *arguments])
 
 
 def lasting_python() -> str:
@@ -4782,15 +4786,14 @@ def install_hooks(in_settings: bool) -> None:
 
 
 def install(settings: bool, **connection: Any) -> int:
-    import py_compile
+    import compileall
 
     if connection["webhook"] is not None:
         checked_webhook(connection["webhook"])
     print(f"claude-notify {__version__}")
     install_hooks(settings)
-    for script in (SCRIPT, SERVER_SCRIPT):
-        with contextlib.suppress(OSError):  # only a head start for the first hook
-            py_compile.compile(script, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP, quiet=2)
+    for script in [Path(SCRIPT), Path(SERVER_SCRIPT), *Path(SCRIPT).parent.glob("claude_notify_bot/**/*.py")]:
+        compileall.compile_file(script, quiet=2)  # only a head start for the first hook
     is_connected = Settings(HOME).destination
     if any(connection.values()) or (not is_connected and os.isatty(0)):
         return setup(**connection)

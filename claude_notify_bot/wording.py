@@ -11,7 +11,6 @@ WORDING = {
     "next": ("下一页", "Next page"),
     "reveal": ("显示被遮住的内容", "Show what is hidden"),
     "sent_only_with": ("填写的内容只随「{}」发给 Claude", 'Claude gets what you write only with "{}"'),
-    "none_of_these": ("都不选", "None of these"),
     "own_words": ("或者自己写", "Or in your own words"),
     # Cards in the chat.
     "page": ("第 {} 页，共 {} 页", "Page {} of {}"),

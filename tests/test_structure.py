@@ -1,11 +1,11 @@
-"""The two modules read from the top: each section uses only those above it."""
+"""Each section of the two modules uses only those above it, and imports run downwards."""
 
 import ast
 import re
 
 import pytest
 
-from sandbox import MODULES, REPOSITORY
+from sandbox import BOT, MODULES, REPOSITORY
 
 
 def defined_names(statement):
@@ -50,3 +50,50 @@ def test_the_docstring_lists_the_sections(module):
     source = (REPOSITORY / module).read_text(encoding="utf-8")
     listed = re.findall(r"(?m)^ +(\d+\. .+?)  +", ast.get_docstring(ast.parse(source), clean=False))
     assert listed == re.findall(r"(?m)^# --- (\d+\. .+?) -+$", source)
+
+
+# From the bottom. A part may import from those before it, and from itself.
+LAYERS = [
+    {"claude_notify"},
+    {"callback_server"},
+    {"wording"},
+    {"claude", "feishu", "git"},
+    {"owner", "reply", "session", "sessions", "questions", "courier", "cards"},
+    {"__init__", "chat", "inbox", "commands", "setup", "trial"},
+]
+SOURCES = [*(REPOSITORY / name for name in MODULES), *sorted((REPOSITORY / BOT).rglob("*.py"))]
+
+
+def part_of(module):
+    first, second, *_ = [*module.split("."), "__init__"]
+    return second if first == BOT else first
+
+
+def wrong_imports(importer, source):
+    layer_of = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+    imported = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imported.append(node.module)
+    parts = [part_of(name) for name in imported if name.startswith(("claude_notify", "callback_server"))]
+    upwards = [part for part in parts if layer_of[part] > layer_of[importer]]
+    return upwards + [part for part in parts if {part, importer} == {"claude", "feishu"}]
+
+
+def test_imports_run_downwards_but_for_one_lazy_import_in_each_module():
+    names = {path: ".".join(path.relative_to(REPOSITORY).with_suffix("").parts) for path in SOURCES}
+    found = {name: wrong_imports(part_of(name), path.read_text(encoding="utf-8")) for path, name in names.items()}
+    assert {name: wrong for name, wrong in found.items() if wrong} == {
+        "claude_notify": ["callback_server"],
+        "callback_server": ["__init__", "__init__"],  # once for its type
+    }
+
+
+def test_a_wrong_import_would_be_found():
+    assert wrong_imports("claude", f"from {BOT}.feishu.link import Link\nimport {BOT}.chat") == ["chat", "feishu"]
+
+
+def test_no_file_of_the_bot_has_more_than_500_lines():
+    assert [path.name for path in SOURCES[2:] if path.read_bytes().count(b"\n") > 500] == []

@@ -167,7 +167,7 @@ def test_others_settings_a_symlink_and_its_mode_survive(bare_box):
     bare_box.configure(NOTIFY_LANG="en")
     bare_box.install("--uninstall")
     assert (bare_box.settings.is_symlink(), mode(real), json.loads(real.read_bytes())) == (True, 0o640, THEIRS)
-    assert [path.name for path in bare_box.folder.iterdir()] == [".env"]
+    assert [path.name for path in bare_box.folder.iterdir()] == [".env", "state"]
 
 
 @pytest.mark.parametrize(
