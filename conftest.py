@@ -61,11 +61,26 @@ def template(tmp_path_factory):
 
 
 @pytest.fixture
-def box(feishu, bare_box, template):
-    """Installed, and connected to the stand-in Feishu."""
+def box(request, bare_box, template):
+    """Installed, and connected to a stand-in: the app, with a stand-in for `claude` too, or else the webhook.
+
+    A test gets the first of the two that it names. If it names neither, the bot's tests get the app.
+    """
     bare_box.install_from(template)
-    bare_box.configure(FEISHU_WEBHOOK_URL=feishu.url)
-    return bare_box
+    named = [name for name in request.fixturenames if name in ("app", "feishu")]
+    wants_app = named[0] == "app" if named else request.path.parent.name == "bot"
+    if not getattr(request, "param", wants_app):
+        bare_box.configure(FEISHU_WEBHOOK_URL=request.getfixturevalue("feishu").url)
+        yield bare_box
+        return
+    app = request.getfixturevalue("app")
+    bare_box.configure(**app.settings, NOTIFY_LANG="en")
+    bare_box.use_client(REPOSITORY / "tests" / "fake_claude.py")
+    for marker in request.node.iter_markers("settings"):
+        bare_box.configure(**marker.kwargs)
+    yield bare_box
+    assert [code for code, _ in app.refusals if code not in (230028, 99992361)] == []  # some tests call for these
+    assert "met an error" not in bare_box.log
 
 
 @pytest.fixture
@@ -75,30 +90,13 @@ def app():
 
 
 @pytest.fixture
-def chat_box(app, bare_box, template):
-    """Installed, connected to the stand-in app, and with a stand-in for `claude`."""
-    bare_box.install_from(template)
-    bare_box.configure(**app.settings, NOTIFY_LANG="en")
-    bare_box.use_client(REPOSITORY / "tests" / "fake_claude.py")
-    return bare_box
-
-
-@pytest.fixture
-def strict_chat_box(chat_box, app):
-    """For tests in which Feishu has no reason to refuse anything."""
-    app.limits_rate = False
-    yield chat_box
-    assert app.refusals == []
-    assert "met an error" not in chat_box.log
-
-
-@pytest.fixture
 def desk(box):
     return Desk(box)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "isolated: runs in a network namespace that has only loopback")
+    config.addinivalue_line("markers", "settings: what a box with an app has in its .env")
     config.addinivalue_line("markers", "smoke: the end-to-end test of an interface that TEST_QUICK keeps")
 
 
@@ -112,7 +110,7 @@ def pytest_collection_modifyitems(items):
 
 
 def is_end_to_end(item):
-    return bool({"bare_box", "either"} & set(item.fixturenames))
+    return "bare_box" in item.fixturenames
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -36,7 +36,7 @@ class FeishuApp(StandIn):
         self.script = []  # (status, body, headers) for the next message calls
         self.unanswered = 0  # so many messages are posted, and their answers lost
         self.down = self.stalled = self.audits_addresses = False
-        self.limits_rate, self.latency = True, 0
+        self.limits_rate, self.latency = False, 0
         self.handshake_refusal = None
         self.scopes = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
         self.files = {}  # key: (its type in the API, its bytes)

@@ -12,11 +12,7 @@ from sandbox import HEADLESS, SESSION, Desk, decision, keeps_waiting
 from stand_in import until
 from transcripts import append, assistant, tool, user
 
-
-@pytest.fixture
-def box(strict_chat_box):
-    strict_chat_box.configure(NOTIFY_DELAY=0)
-    return strict_chat_box
+pytestmark = pytest.mark.settings(NOTIFY_DELAY=0)
 
 
 def speak(box, name, answer, env=HEADLESS, **fields):

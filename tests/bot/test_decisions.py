@@ -22,12 +22,6 @@ from transcripts import append, started
 REFUSALS = ["Deny", "Deny and interrupt"]
 
 
-@pytest.fixture
-def box(chat_box, app):
-    yield chat_box
-    assert "met an error" not in chat_box.log
-
-
 def closed(card):
     """The outcome in its title, once it has been changed in place."""
     until(lambda: card.patches)

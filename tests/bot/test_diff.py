@@ -11,11 +11,6 @@ from transcripts import append, assistant, tool
 LONG_AGO = {"GIT_COMMITTER_DATE": "2020-01-01T00:00:00Z"}
 
 
-@pytest.fixture
-def box(strict_chat_box):
-    return strict_chat_box
-
-
 def git(box, *arguments, folder=None, env=LONG_AGO):
     command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
     subprocess.run(command, cwd=folder or box.project, env={**box.env, **env}, check=True, capture_output=True)

@@ -13,7 +13,7 @@ import pytest
 import claude_notify as cn
 import fake_link
 import isolation
-from claude_notify_bot.feishu.link import discover, open_websocket
+from claude_notify_bot.feishu.link import Link, discover, open_websocket
 from claude_notify_bot.feishu.wire import (
     MAX_FRAME_BYTES,
     PAYLOAD,
@@ -28,7 +28,7 @@ from claude_notify_bot.feishu.wire import (
     websocket_frame,
 )
 from fake_app import APP_ID, APP_SECRET, TICKET, FeishuApp
-from fake_link import SERVICE, Link, websocket
+from fake_link import SERVICE, websocket
 from network import HOST, Proxy, make_certificate
 from sandbox import REPOSITORY, decision
 from stand_in import free_port, until
@@ -122,12 +122,12 @@ def test_split_payloads():
 
 
 @pytest.fixture
-def link(app, chat_box):
+def link(app, box):
     app.config["PingInterval"] = 0.5
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     yield app.link()
-    assert TICKET not in chat_box.server("status").stdout
-    assert chat_box.files_holding(TICKET) == []
+    assert TICKET not in box.server("status").stdout
+    assert box.files_holding(TICKET) == []
 
 
 def test_pings_go_both_ways_and_a_pong_sets_the_interval(app, link):
@@ -153,8 +153,8 @@ def test_a_damaged_frame_is_skipped(app, link):
 
 
 @pytest.mark.parametrize("how", ["drop", "close", "silence", "oversize"])
-def test_it_reconnects(app, chat_box, link, how):
-    hook = chat_box.ask(chat_box.request(command="make"))
+def test_it_reconnects(app, box, link, how):
+    hook = box.ask(box.request(command="make"))
     card = app.wait(2)
     link.silent = how == "silence"
     link.write({"close": websocket(b"\x03\xe8", 8), "oversize": b"\x82\x7f" + b"\x7f" * 8}.get(how, b""))

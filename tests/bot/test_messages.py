@@ -88,17 +88,16 @@ def test_what_cannot_be_passed_on_whole(kind, content):
 
 
 @pytest.fixture
-def box(chat_box, app):
-    app.limits_rate = False
-    chat_box.fire(chat_box.turn(), HEADLESS)
-    return chat_box
+def card(box, app):
+    box.fire(box.turn(), HEADLESS)
+    return app.wait()
 
 
-def test_mentions_and_a_split_payload_further_down_a_chain(box, app):
+def test_mentions_and_a_split_payload_further_down_a_chain(box, app, card):
     line = [{"tag": "at", "user_id": "@_user_1"}, text(" ask "), {"tag": "at", "user_id": "@_user_10"}]
     mentions = [{"key": "@_user_1", "name": "Bot", "mentioned_type": "bot"}, {"key": "@_user_10", "name": "Li"}]
     fields = {"message_type": "post", "mentions": mentions, "parent_id": "om_their_own"}
-    run = box.reply_to(app, app.wait(), {"content": [line]}, splitting={"parts": 3, "fragments": 4}, **fields)
+    run = box.reply_to(app, card, {"content": [line]}, splitting={"parts": 3, "fragments": 4}, **fields)
     assert run["prompt"] == "ask @Li"
 
 
@@ -109,9 +108,9 @@ WITH_FILES = {
 
 
 @pytest.mark.smoke
-def test_files_are_kept_privately_under_our_names_for_a_week(box, app):
+def test_files_are_kept_privately_under_our_names_for_a_week(box, app, card):
     app.files = {"i": ("image", os.urandom(3_000_000)), "f": ("file", b'{"code": 1}')}
-    prompt = box.reply_to(app, app.wait(), WITH_FILES, message_type="post")["prompt"]
+    prompt = box.reply_to(app, card, WITH_FILES, message_type="post")["prompt"]
     assert prompt.startswith("apply this\n\n")
     paths = list(map(Path, re.findall(r"(?m)^Attached: (.*)", prompt)))
     assert [path.read_bytes() for path in paths] == [content for _, content in app.files.values()]
@@ -123,26 +122,25 @@ def test_files_are_kept_privately_under_our_names_for_a_week(box, app):
     assert paths[1].exists()
 
 
-def test_a_video_that_is_served_only_as_media(box, app):
+def test_a_video_that_is_served_only_as_media(box, app, card):
     app.files = {"v": ("media", b"video")}
-    prompt = box.reply_to(app, app.wait(), {"file_key": "v", "file_name": "a.mov"}, message_type="media")["prompt"]
+    prompt = box.reply_to(app, card, {"file_key": "v", "file_name": "a.mov"}, message_type="media")["prompt"]
     assert Path(re.search(r"/\S+\.mov", prompt)[0]).read_bytes() == b"video"
 
 
 @pytest.mark.parametrize("cause", ["larger than 20 MB", "File not in msg", "run setup --app"])
-def test_a_reply_runs_whole_or_not_at_all(box, app, cause):
+def test_a_reply_runs_whole_or_not_at_all(box, app, card, cause):
     app.files = {"i": ("image", b"picture")}
     if "20 MB" in cause:
         app.files["f"] = ("file", bytes((20 << 20) + 1))
     if "setup" in cause:
         app.scopes.remove(READ_SCOPE)
-    assert cause in app.ask(WITH_FILES, app.wait(), message_type="post").text
+    assert cause in app.ask(WITH_FILES, card, message_type="post").text
     assert box.runs == []
     assert list(box.folder.glob("files/*")) == []
 
 
-def test_what_was_missed_is_fetched_and_only_the_recent_runs(box, app):
-    card = app.wait()
+def test_what_was_missed_is_fetched_and_only_the_recent_runs(box, app, card):
     box.reply_to(app, card, "heard")
     app.wait(2)
     box.settle()
@@ -160,11 +158,11 @@ def test_what_was_missed_is_fetched_and_only_the_recent_runs(box, app):
     assert [run["prompt"] for run in box.runs] == ["heard", "missed"]
 
 
-def test_without_the_scope_the_cure_is_named_once_and_all_else_works(box, app):
+def test_without_the_scope_the_cure_is_named_once_and_all_else_works(box, app, card):
     app.scopes.remove(READ_SCOPE)
     for count in (2, 3):
         app.link().drop()
         until(lambda count=count: len(app.links) == count)
         assert "run setup --app" in app.wait(2).text
-    box.reply_to(app, app.wait())
+    box.reply_to(app, card)
     assert "Did: go" in app.wait(3).text

@@ -12,11 +12,7 @@ from sandbox import HEADLESS, REPOSITORY, SESSION, Desk
 from stand_in import until
 from transcripts import append, user
 
-
-@pytest.fixture
-def box(strict_chat_box):
-    strict_chat_box.configure(NOTIFY_DELAY=0)
-    return strict_chat_box
+pytestmark = pytest.mark.settings(NOTIFY_DELAY=0)
 
 
 def stop_card(box, app, env=HEADLESS, **fields):

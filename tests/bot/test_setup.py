@@ -104,9 +104,9 @@ def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
     assert app.count("registration") == 4
 
 
-def test_an_existing_app_gets_the_new_scope_through_its_link(app, chat_box, start):
+def test_an_existing_app_gets_the_new_scope_through_its_link(app, box, start):
     app.scopes.remove(READ_SCOPE)
-    assert READ_SCOPE in chat_box.cli("doctor").stdout
+    assert READ_SCOPE in box.cli("doctor").stdout
     links = re.findall(r"http\S+/page/\S+", finish(app, start("--app"), 2))
     assert [parse_qs(urlsplit(link).query)["clientID"] for link in links] == [[APP_ID]] * 2
     assert "createOnly" not in str(links)
@@ -177,16 +177,16 @@ def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
 @pytest.mark.parametrize(
     "typo", [("--secret", "wrong"), ("--owner", "ou_typo"), ("--app-id", "cli_b", "--secret", "s")]
 )
-def test_a_typo_replaces_nothing(app, chat_box, start, typo):
-    before = saved(chat_box)
-    assert (start(*typo).wait(30), saved(chat_box)) == (1, before)
+def test_a_typo_replaces_nothing(app, box, start, typo):
+    before = saved(box)
+    assert (start(*typo).wait(30), saved(box)) == (1, before)
 
 
 @pytest.mark.parametrize("old", ["", "old"])
-def test_a_new_secret(app, chat_box, start, old):
-    chat_box.configure(FEISHU_APP_SECRET=old)
+def test_a_new_secret(app, box, start, old):
+    box.configure(FEISHU_APP_SECRET=old)
     finish(app, start(*["--app"] * (not old), "--secret", APP_SECRET))
-    assert (saved(chat_box), app.count("registration")) == ({**app.settings, "NOTIFY_LANG": "en"}, 0)
+    assert (saved(box), app.count("registration")) == ({**app.settings, "NOTIFY_LANG": "en"}, 0)
 
 
 def test_a_press_that_overtakes_feishus_answer(app, start):
@@ -194,7 +194,7 @@ def test_a_press_that_overtakes_feishus_answer(app, start):
     finish(app, start("--app"))
 
 
-def test_a_new_app_that_does_not_work_yet_leaves_the_webhook_in_use(app, box, feishu, start):
+def test_a_new_app_that_does_not_work_yet_leaves_the_webhook_in_use(box, feishu, app, start):
     app.script = [(400, {"code": 230013})]
     assert start("--app").wait(30) == 1
     box.fire(box.turn())
@@ -202,8 +202,8 @@ def test_a_new_app_that_does_not_work_yet_leaves_the_webhook_in_use(app, box, fe
 
 
 @pytest.mark.parametrize("how", ["after an interrupted set-up", "with an overridden owner", "by uninstalling"])
-def test_taking_the_app_away_ends_replies(app, chat_box, start, how):
-    chat_box.fire(chat_box.turn(), {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": OWNER} if "owner" in how else {})
+def test_taking_the_app_away_ends_replies(app, box, start, how):
+    box.fire(box.turn(), {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": OWNER} if "owner" in how else {})
     link = app.link()
     if "set-up" in how:
         setup = start("--app")
@@ -212,8 +212,8 @@ def test_taking_the_app_away_ends_replies(app, chat_box, start, how):
         assert "Interrupted" in setup.communicate(timeout=30)[0]
         assert setup.returncode == 130
         until(lambda: app.wait(2).patches)
-    chat_box.cli("uninstall") if "uninstall" in how else (chat_box.folder / ".env").write_text("")
-    until(lambda: chat_box.server("status") and not link.open)
+    box.cli("uninstall") if "uninstall" in how else (box.folder / ".env").write_text("")
+    until(lambda: box.server("status") and not link.open)
 
 
 def test_setup_without_hooks_says_so(box, feishu):
@@ -234,12 +234,12 @@ def test_lark_and_slow_down(home, monkeypatch):
     assert (app.url, app.owner, pauses) == ("https://open.larksuite.com", OWNER, [10, 10])
 
 
-def test_doctor(app, chat_box):
-    done = chat_box.cli("doctor")
+def test_doctor(app, box):
+    done = box.cli("doctor")
     assert (done.returncode, "the long connection is up" in done.stdout) == (0, True)
-    assert f"{APP_ID} connected" in chat_box.server("status").stdout
-    chat_box.configure(FEISHU_APP_SECRET="wrong")
-    done = chat_box.cli("doctor")
+    assert f"{APP_ID} connected" in box.server("status").stdout
+    box.configure(FEISHU_APP_SECRET="wrong")
+    done = box.cli("doctor")
     assert (done.returncode, "id or secret is wrong" in done.stdout) == (1, True)
 
 
@@ -304,14 +304,14 @@ def test_a_project_names_neither_the_app_nor_the_command(home):
 # --- Sending
 
 
-def test_the_token_is_cached_and_refreshed(app, chat_box):
-    chat_box.fire(chat_box.turn())
-    chat_box.fire(chat_box.turn())
+def test_the_token_is_cached_and_refreshed(app, box):
+    box.fire(box.turn())
+    box.fire(box.turn())
     assert (len(app.cards), app.count("tenant_access_token")) == (2, 1)
     app.token, app.token_seconds = "t-second", 30
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (3, 2, 4)
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (4, 3, 5)
     assert "Reply to this message" in app.wait().text
     calls = app.link() and len(app.calls)
@@ -319,59 +319,59 @@ def test_the_token_is_cached_and_refreshed(app, chat_box):
     assert len(app.calls) == calls
 
 
-def test_a_retry_never_posts_twice(app, chat_box):
+def test_a_retry_never_posts_twice(app, box):
     app.unanswered = 1
-    chat_box.fire(chat_box.turn())
-    until(lambda: not chat_box.outbox)
+    box.fire(box.turn())
+    until(lambda: not box.outbox)
     assert (app.count("messages"), len(app.cards)) == (2, 1)
 
 
-def test_a_message_that_is_being_processed_is_retried_as_a_card(app, chat_box):
+def test_a_message_that_is_being_processed_is_retried_as_a_card(app, box):
     app.script = [(400, {"code": 18121, "msg": "being processed"})]
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     assert app.wait()["msg_type"] == "interactive"
 
 
-def test_the_rate_limit_header_is_honoured(app, chat_box):
+def test_the_rate_limit_header_is_honoured(app, box):
     app.script = [(429, {"code": 99991400}, {"x-ogw-ratelimit-reset": "2"})]
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     app.wait()
     first, second = (when for path, when in app.calls if path.startswith("POST") and "messages" in path)
     assert (second - first >= 2, len(app.cards)) == (True, 1)
 
 
-def test_a_refused_card_goes_as_text(app, chat_box):
+def test_a_refused_card_goes_as_text(app, box):
     app.script = [(400, {"code": 230099, "msg": "ErrCode: 200621"})]
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     assert (app.wait()["msg_type"], "Shall I go on?" in app.wait().text) == ("text", True)
 
 
-def test_cards_go_out_without_the_server_module(app, chat_box):
-    (chat_box.folder / "callback_server.py").unlink()
-    chat_box.fire(chat_box.turn())
-    chat_box.fire(chat_box.request(command="make"))
+def test_cards_go_out_without_the_server_module(app, box):
+    (box.folder / "callback_server.py").unlink()
+    box.fire(box.turn())
+    box.fire(box.request(command="make"))
     assert "Reply to this" not in app.wait().text
     assert (app.wait(2).buttons, "Answer in the terminal" in app.wait(2).text, app.links) == ({}, True, [])
-    assert "callback_server.py" in chat_box.cli("setup", "--app").stderr
+    assert "callback_server.py" in box.cli("setup", "--app").stderr
 
 
-def test_a_dry_run_shows_the_controls_and_touches_nothing(app, chat_box):
-    done = chat_box.cli("--dry-run", stdin=chat_box.request(command="make"))
+def test_a_dry_run_shows_the_controls_and_touches_nothing(app, box):
+    done = box.cli("--dry-run", stdin=box.request(command="make"))
     assert '"callback"' in done.stdout
     assert "sign" not in json.loads(done.stdout)
-    assert (app.calls, (chat_box.folder / "state").exists()) == ([], False)
+    assert (app.calls, (box.folder / "state").exists()) == ([], False)
 
 
-def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, chat_box):
+def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, box):
     block = {"kind": "markdown", "text": "Old?", "label": "答复", "language": "", "folded": False, "limit": 5000}
     notice = {"lang": "zh", "colour": "orange", "headline": "Claude 等你回复", "where": "a · b", "asked": "Old?"}
     notice.update(blocks=[block], footer="claude --resume x", cut_note="", buttons=[], as_text=False)
-    record = {"format": 1, "fired": time.time() - 99, "source": str(chat_box.folder / ".env"), "webhook": "0" * 24}
-    (chat_box.folder / "state/outbox").mkdir(parents=True)
-    (chat_box.folder / "state/outbox/1-1.json").write_text(json.dumps({**record, "notice": notice}))
-    chat_box.fire(chat_box.turn("Done."))
+    record = {"format": 1, "fired": time.time() - 99, "source": str(box.folder / ".env"), "webhook": "0" * 24}
+    (box.folder / "state/outbox").mkdir(parents=True)
+    (box.folder / "state/outbox/1-1.json").write_text(json.dumps({**record, "notice": notice}))
+    box.fire(box.turn("Done."))
     assert (app.wait().title, "Old?" in app.wait().text) == ("[迟到] Claude 等你回复 · a · b", True)
-    until(lambda: not chat_box.outbox)
+    until(lambda: not box.outbox)
 
 
 def test_a_session_that_was_open_before_set_up_is_listed_and_fills_no_log(app, bare_box, start):

@@ -12,11 +12,6 @@ from transcripts import append, assistant, result, tool, user
 
 
 @pytest.fixture
-def box(strict_chat_box):
-    return strict_chat_box
-
-
-@pytest.fixture
 def mod(box):
     return Mod(box)
 

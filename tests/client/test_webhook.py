@@ -26,11 +26,6 @@ def client(bare_box, feishu):
     assert feishu.refusals == []
 
 
-@pytest.fixture
-def box(bare_box):
-    return bare_box
-
-
 def hooks(box):
     return set(box.processes("claude_notify.py")) - set(box.processes("--bridge"))
 
@@ -55,7 +50,8 @@ def test_a_failed_headless_turn(client, feishu):
         assert "server_error" in feishu.wait(run).text
 
 
-def test_interactive_turns(client, box, feishu):
+def test_interactive_turns(client, bare_box, feishu):
+    box = bare_box
     terminal = client.interactive("First question?", "Done quickly.", [thinking("Hm."), text("One."), text("Push?")])
     terminal.wait_for("First question?")
     until(lambda: box.outbox)
@@ -74,7 +70,8 @@ def test_interactive_turns(client, box, feishu):
 
 
 @pytest.mark.parametrize(("how", "cards"), [("/exit", 0), ("/clear", 0), ("/logout", 0), ("hang up", 1)])
-def test_leaving_while_a_card_is_held(client, box, feishu, how, cards):
+def test_leaving_while_a_card_is_held(client, bare_box, feishu, how, cards):
+    box = bare_box
     box.configure(NOTIFY_DELAY=12)
     terminal = client.interactive("Push?")
     terminal.wait_for("Push?")
@@ -84,7 +81,8 @@ def test_leaving_while_a_card_is_held(client, box, feishu, how, cards):
     assert len(feishu.messages) == cards
 
 
-def test_a_broken_webhook_is_told_in_the_terminal(client, box, feishu):
+def test_a_broken_webhook_is_told_in_the_terminal(client, bare_box, feishu):
+    box = bare_box
     box.configure(NOTIFY_DELAY=0, FEISHU_WEBHOOK_URL=feishu.url + "x")
     terminal = client.interactive("Push?")
     until(lambda: (box.folder / "state/alert").exists())
@@ -97,7 +95,8 @@ def test_a_broken_webhook_is_told_in_the_terminal(client, box, feishu):
     feishu.refusals.clear()
 
 
-def test_each_of_the_four_buttons(client, box, feishu):
+def test_each_of_the_four_buttons(client, bare_box, feishu):
+    box = bare_box
     script = [bash("touch allowed"), bash("touch denied"), bash("git init a"), bash("git init b"), bash("touch never")]
     terminal = client.interactive(*script)
     leave_at(terminal, DIALOG)
@@ -115,7 +114,8 @@ def test_each_of_the_four_buttons(client, box, feishu):
     assert saved["permissions"]["allow"] == ["Bash(git init *)"]
 
 
-def test_a_mode_change(client, box, feishu):
+def test_a_mode_change(client, bare_box, feishu):
+    box = bare_box
     terminal = client.interactive([tool("Write", file_path="a.txt", content="hi")])
     leave_at(terminal, "Do you want to create")
     Browser().open(feishu.wait().buttons["批准，并自动接受所有编辑"]).submit()
@@ -149,7 +149,8 @@ def test_a_question_and_a_plan(client, feishu):
     assert [words for words in told if not client.model.was_told(words)] == []
 
 
-def test_a_yes_in_the_terminal_leaves_nothing_behind(client, box, feishu):
+def test_a_yes_in_the_terminal_leaves_nothing_behind(client, bare_box, feishu):
+    box = bare_box
     terminal = client.interactive(bash("python3 -c \"import time; time.sleep(8); open('finished', 'w')\""))
     leave_at(terminal, DIALOG)
     page = Browser().open(feishu.wait().link("interrupt"))
@@ -162,7 +163,8 @@ def test_a_yes_in_the_terminal_leaves_nothing_behind(client, box, feishu):
     assert len(feishu.messages) == 1
 
 
-def test_answers_at_the_desk_send_nothing(client, box, feishu):
+def test_answers_at_the_desk_send_nothing(client, bare_box, feishu):
+    box = bare_box
     terminal = client.interactive(bash("touch a"), bash("touch a"), [tool("Read", file_path="/etc/passwd")])
     for asked in (1, 2, 3):
         until(lambda asked=asked: len(client.model.requests) == asked)
@@ -175,7 +177,8 @@ def test_answers_at_the_desk_send_nothing(client, box, feishu):
     assert feishu.messages == []
 
 
-def test_a_no_in_one_terminal_leaves_another_sessions_request_alive(client, box, feishu):
+def test_a_no_in_one_terminal_leaves_another_sessions_request_alive(client, bare_box, feishu):
+    box = bare_box
     first = client.interactive(bash("touch first"))
     leave_at(first, DIALOG)
     feishu.wait(1)
@@ -188,7 +191,8 @@ def test_a_no_in_one_terminal_leaves_another_sessions_request_alive(client, box,
     assert not (box.project / "first").exists()
 
 
-def test_the_hook_leaves_when_claude_is_killed(client, box, feishu):
+def test_the_hook_leaves_when_claude_is_killed(client, bare_box, feishu):
+    box = bare_box
     terminal = client.interactive(bash("touch a"))
     leave_at(terminal, DIALOG)
     card = feishu.wait()
@@ -197,7 +201,8 @@ def test_the_hook_leaves_when_claude_is_killed(client, box, feishu):
     assert Browser().open(card.link("allow")).status == 410
 
 
-def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, box, feishu):
+def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, bare_box, feishu):
+    box = bare_box
     box.configure(NOTIFY_DELAY=15)
     terminal = client.interactive(bash("touch a"))
     terminal.wait_for(DIALOG)
@@ -205,7 +210,8 @@ def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, box, feishu
     assert (feishu.wait().buttons, "touch a" in feishu.wait().text) == ({}, True)
 
 
-def test_a_card_outlives_a_killed_server(client, box, feishu):
+def test_a_card_outlives_a_killed_server(client, bare_box, feishu):
+    box = bare_box
     leave_at(client.interactive(bash("touch a")), DIALOG)
     card = feishu.wait()
     box.settle()
@@ -216,7 +222,8 @@ def test_a_card_outlives_a_killed_server(client, box, feishu):
     assert len(feishu.messages) == 1
 
 
-def test_a_subagent(client, box, feishu):
+def test_a_subagent(client, bare_box, feishu):
+    box = bare_box
     box.configure(NOTIFY_DELAY=30)
     client.model.subagent_script = [bash("sleep 4"), bash("touch approved"), bash("touch typed")]
     agent = tool("Agent", description="Make files", prompt="SUBTASK", subagent_type="general-purpose")
@@ -234,7 +241,8 @@ def test_a_subagent(client, box, feishu):
     assert len(feishu.messages) == 3
 
 
-def test_a_subagents_hook_lets_go_of_a_user_who_never_left(client, box, feishu):
+def test_a_subagents_hook_lets_go_of_a_user_who_never_left(client, bare_box, feishu):
+    box = bare_box
     box.configure(NOTIFY_DELAY=0)
     client.model.subagent_script = [bash("touch a")]
     terminal = client.interactive([tool("Agent", description="Make", prompt="SUBTASK")], "Delegated.")
@@ -243,7 +251,8 @@ def test_a_subagents_hook_lets_go_of_a_user_who_never_left(client, box, feishu):
     terminal.wait_for(DIALOG)
 
 
-def test_headless_permission_requests(client, box, feishu):
+def test_headless_permission_requests(client, bare_box, feishu):
+    box = bare_box
     assert client.headless(bash("touch a"), bash("touch b")).communicate(timeout=60)[0] == "Done.\n"
     box.settle()
     (card,) = feishu.messages

@@ -22,11 +22,13 @@ time.time = lambda: real_time() + float(os.readlink(os.path.expanduser("~/jump")
 """
 
 
-@pytest.fixture(params=["webhook", "app"])
-def either(request):
-    """A sandbox, and the stand-in that it is connected to."""
-    names = ("box", "feishu") if request.param == "webhook" else ("chat_box", "app")
-    return tuple(map(request.getfixturevalue, names))
+either = pytest.mark.parametrize("box", [False, True], ids=["webhook", "app"], indirect=True)
+
+
+@pytest.fixture
+def destination(request, box):
+    """The stand-in that the box is connected to."""
+    return request.getfixturevalue("app" if request.node.callspec.params["box"] else "feishu")
 
 
 def questions(feishu):
@@ -48,10 +50,10 @@ def subtitles(feishu):
     return [message["card"]["header"]["subtitle"]["content"] for message in feishu.messages]
 
 
-def test_after_an_outage_all_that_is_still_wanted_arrives_in_order_with_no_further_event(either):
-    box, feishu = either
+@either
+def test_after_an_outage_all_that_is_still_wanted_arrives_in_order_with_no_further_event(box, destination):
     box.tune(ALERT_AFTER_SECONDS=0.3, LATE_SECONDS=0.3)  # as if it lasted for long
-    feishu.down, feishu.limits_rate = True, False
+    destination.down, destination.limits_rate = True, False
     hook = box.ask(box.request(command="make"))
     told = [box.fire(question(box, number)) for number in range(10)]
     box.transcript = box.transcript.with_name("desk.jsonl")
@@ -59,13 +61,13 @@ def test_after_an_outage_all_that_is_still_wanted_arrives_in_order_with_no_furth
     append(box.transcript, user("yes"))
     until(lambda: any(told) or (box.folder / "state/alert").exists())  # the next Stop hook tells of the outage
     time.sleep(0.3)  # so that even the last card is late
-    feishu.down = False
-    feishu.wait(11)
-    answer(feishu, feishu.wait())
+    destination.down = False
+    destination.wait(11)
+    answer(destination, destination.wait())
     assert decision(hook) == {"behavior": "allow"}
     until(lambda: not box.outbox)
-    assert subtitles(feishu) == ["Bash: make", *(f"Q{number:02}?" for number in range(10))]
-    assert feishu.wait(2).title.startswith(("[迟到]", "[Late]"))
+    assert subtitles(destination) == ["Bash: make", *(f"Q{number:02}?" for number in range(10))]
+    assert destination.wait(2).title.startswith(("[迟到]", "[Late]"))
 
 
 def test_retries_back_off_and_end_only_after_a_day(home, monkeypatch):
@@ -85,11 +87,11 @@ def test_retries_back_off_and_end_only_after_a_day(home, monkeypatch):
     assert "dropped after a day" in cn.LOG_FILE.read_text()
 
 
-def test_a_send_that_works_wakes_the_connection(chat_box, app):
-    module = chat_box.folder / "claude_notify_bot/feishu/link.py"
+def test_a_send_that_works_wakes_the_connection(box, app):
+    module = box.folder / "claude_notify_bot/feishu/link.py"
     module.write_text(module.read_text().replace("self._needed.wait(pause * ", "self._needed.wait(9999 * "))
     app.down = True
-    hook = chat_box.ask(chat_box.request(command="make"))
+    hook = box.ask(box.request(command="make"))
     until(lambda: app.count("endpoint") and app.count("token"))
     app.down = False
     app.click(app.wait(), "Approve")
@@ -115,13 +117,14 @@ def test_a_slow_destination_holds_up_no_other(box, feishu, app):
     assert "Q02?" in feishu.wait(timeout=8).text
 
 
-def test_20_stops_at_once_against_5_a_second(either):
-    box, feishu = either
+@either
+def test_20_stops_at_once_against_5_a_second(box, destination):
+    destination.limits_rate = True
     for hook in [box.ask(question(box, number)) for number in range(20)]:
         assert hook.wait(60) == 0
-    feishu.wait(20)
+    destination.wait(20)
     until(lambda: not box.outbox)
-    assert questions(feishu) == [f"Q{number:02}?" for number in range(20)]
+    assert questions(destination) == [f"Q{number:02}?" for number in range(20)]
     until(lambda: box.processes() == [box.status()["pid"]])
 
 
@@ -150,52 +153,52 @@ def test_a_backlog_goes_in_order_and_live_cards_before_it(box, feishu):
     assert [title for title in subtitles(feishu) if title.isdecimal()] == list(map(str, range(500)))
 
 
-def test_the_sender_is_killed_before_feishu_has_the_card(either):
-    box, feishu = either
-    feishu.down = True
+@either
+def test_the_sender_is_killed_before_feishu_has_the_card(box, destination):
+    destination.down = True
     box.fire(box.turn("First?"), wait=False)
     until(lambda: box.outbox and box.outbox[0].read_bytes())
     box.kill()
-    feishu.down = False
+    destination.down = False
     box.fire(box.turn("Second?"))
     box.fire(box.turn("Done."))
-    assert (questions(feishu), box.outbox) == (["First?", "Second?"], [])
+    assert (questions(destination), box.outbox) == (["First?", "Second?"], [])
 
 
-def test_an_apps_sender_is_killed_after_feishu_has_the_card(chat_box, app):
+def test_an_apps_sender_is_killed_after_feishu_has_the_card(box, app):
     app.stalled = True
-    chat_box.fire(chat_box.turn("First?"), wait=False)
+    box.fire(box.turn("First?"), wait=False)
     app.wait()
-    chat_box.kill()
+    box.kill()
     app.stalled = False
-    chat_box.fire(chat_box.turn("Done."))
-    until(lambda: not chat_box.outbox)
+    box.fire(box.turn("Done."))
+    until(lambda: not box.outbox)
     assert (questions(app), app.count("messages")) == (["First?"], 2)
     app.say("go", app.wait())
     assert "Did: go" in app.wait(2).text
 
 
 @pytest.mark.parametrize("when", ["held", "in flight", "shown"])
-def test_the_server_is_killed_and_the_request_keeps_one_live_card(either, when):
-    box, feishu = either
+@either
+def test_the_server_is_killed_and_the_request_keeps_one_live_card(box, destination, when):
     desk = Desk(box)
     desk.last_key(0 if when == "held" else 999)
-    feishu.stalled = when == "in flight"
+    destination.stalled = when == "in flight"
     hook = box.ask(box.request(command="make"), desk.env)
     box.requests_wait()
     if when != "held":
-        feishu.wait()
+        destination.wait()
         time.sleep(0.2)
     old = box.kill_server()
-    until(lambda: not any(link.open for link in getattr(feishu, "links", [])[:1]))
+    until(lambda: not any(link.open for link in getattr(destination, "links", [])[:1]))
     until(lambda: box.status().get("pid", old) != old and box.status()["waiting"])
-    feishu.stalled = False
+    destination.stalled = False
     desk.last_key(999)
     time.sleep(0.3)
-    answer(feishu, feishu.wait())
+    answer(destination, destination.wait())
     assert decision(hook) == {"behavior": "allow"}
     until(lambda: not box.outbox)
-    assert len(feishu.messages) == 1
+    assert len(destination.messages) == 1
 
 
 def test_a_yes_in_the_terminal_while_there_is_no_server_still_wins(box, feishu):
@@ -235,8 +238,8 @@ def test_a_stale_socket(box, feishu, monkeypatch, kind):
 
 @pytest.mark.isolated
 @pytest.mark.parametrize("fault", ["read-only", "full"])
-def test_a_state_folder_that_cannot_be_written(either, fault):
-    box, feishu = either
+@either
+def test_a_state_folder_that_cannot_be_written(box, destination, fault):
     (state := box.folder / "state").mkdir()
     options = "ro" if fault == "read-only" else "size=4k"
     subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", state], check=True)
@@ -245,10 +248,12 @@ def test_a_state_folder_that_cannot_be_written(either, fault):
     box.fire(box.turn("Q?"))
     box.fire(box.turn("Done."))
     hook = box.ask(box.request(command="make"))
-    assert "make" in feishu.wait(2).text
-    assert bool(feishu.wait(2).buttons) == (fault == "full")  # a socket needs no room, but cannot be made read-only
+    assert "make" in destination.wait(2).text
+    assert bool(destination.wait(2).buttons) == (
+        fault == "full"
+    )  # a socket needs no room, but cannot be made read-only
     assert keeps_waiting(hook) == (fault == "full")
-    assert (questions(feishu), len(feishu.messages)) == (["Q?"], 2)
+    assert (questions(destination), len(destination.messages)) == (["Q?"], 2)
     assert "BROKEN State" in box.cli("doctor").stdout
 
 
@@ -256,8 +261,8 @@ def test_a_state_folder_that_cannot_be_written(either, fault):
     "junk",
     [b"", b"\0\xff{", b"inf", b'{"token": [], "seconds": "x", "fired": "x", "format": [], "notice": 1, "text": 0}'],
 )
-def test_every_state_file_is_corrupt(chat_box, app, junk):
-    box, state = chat_box, chat_box.folder / "state"
+def test_every_state_file_is_corrupt(box, app, junk):
+    state = box.folder / "state"
     box.fire(box.turn("First?"))
     box.kill()
     until(lambda: not any(link.open for link in app.links))
@@ -331,9 +336,9 @@ def test_marks_from_before_the_clock_jumped_back_hide_no_card(box, feishu):
 
 
 @pytest.mark.parametrize("offset", [-3600, 3600])
-def test_a_replys_age_is_judged_by_feishus_clock(chat_box, app, offset):
+def test_a_replys_age_is_judged_by_feishus_clock(box, app, offset):
     app.clock_offset = offset
-    chat_box.fire(chat_box.turn())
+    box.fire(box.turn())
     assert "late" in app.answers_to(app.say("old", app.wait(), ago=700))[0]
     app.say("new", app.wait())
     assert "Did: new" in app.wait(2).text

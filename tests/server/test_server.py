@@ -43,14 +43,14 @@ def test_it_stays_while_something_is_owed(box, feishu):
     assert stays(box)
 
 
-def test_it_leaves_when_its_state_folder_is_deleted(chat_box, app):
-    chat_box.fire(chat_box.turn())
-    old, link = chat_box.status()["pid"], app.link()
-    shutil.rmtree(chat_box.folder / "state", ignore_errors=True)
-    chat_box.fire(chat_box.turn("Second?"))
-    until(lambda: not link.open and old not in chat_box.processes())
+def test_it_leaves_when_its_state_folder_is_deleted(box, app):
+    box.fire(box.turn())
+    old, link = box.status()["pid"], app.link()
+    shutil.rmtree(box.folder / "state", ignore_errors=True)
+    box.fire(box.turn("Second?"))
+    until(lambda: not link.open and old not in box.processes())
     assert "Second?" in app.wait(2).text
-    assert chat_box.status()
+    assert box.status()
 
 
 def test_in_the_foreground_there_is_only_one(box, feishu):
@@ -70,8 +70,7 @@ def test_a_frozen_server_holds_up_no_hook_and_loses_no_card(box, feishu):
 
 
 @pytest.mark.isolated
-def test_a_session_in_another_container_is_left_to_a_worker(chat_box, app):
-    box = chat_box
+def test_a_session_in_another_container_is_left_to_a_worker(box, app):
     box.fire(box.turn("Done.") | {"session_id": "outside"})
     assert box.run(["unshare", "-m", *box.command()], stdin=box.turn()).returncode == 0
     assert "Reply to this" not in app.wait().text
@@ -81,8 +80,7 @@ def test_a_session_in_another_container_is_left_to_a_worker(chat_box, app):
 
 
 @pytest.mark.parametrize("where", ["in place", "in another folder", "with another protocol"])
-def test_a_newer_version_takes_over_and_nothing_is_lost(chat_box, app, where):
-    box = chat_box
+def test_a_newer_version_takes_over_and_nothing_is_lost(box, app, where):
     box.fire(box.turn(), {**HEADLESS, "ANTHROPIC_BASE_URL": "http://gateway.invalid"})
     hook = box.ask(box.request(command="make") | {"session_id": "another"})
     card, old, first_link = app.wait(2), box.status()["pid"], app.link()
@@ -104,8 +102,7 @@ def test_a_newer_version_takes_over_and_nothing_is_lost(chat_box, app, where):
     assert box.reply_to(app, app.wait())["env"]["ANTHROPIC_BASE_URL"] == "http://gateway.invalid"
 
 
-def test_a_session_that_was_left_stays_closed_after_an_upgrade(chat_box, app):
-    box = chat_box
+def test_a_session_that_was_left_stays_closed_after_an_upgrade(box, app):
     box.configure(NOTIFY_DELAY=0)
     box.fire(box.turn(), INTERACTIVE)
     box.fire(box.event("SessionEnd", reason="prompt_input_exit"), INTERACTIVE)
@@ -120,8 +117,7 @@ def test_a_session_that_was_left_stays_closed_after_an_upgrade(chat_box, app):
 STORED = json.loads((Path(__file__).parent / "stored_by_0_2_0.json").read_text(encoding="utf-8"))
 
 
-def test_what_0_2_0_stored_opens_whole_under_its_registered_command(chat_box, app):
-    box = chat_box
+def test_what_0_2_0_stored_opens_whole_under_its_registered_command(box, app):
     destination = hashlib.sha256(json.dumps([app.origin, APP_ID, OWNER]).encode()).hexdigest()[:24]
     for name, record in STORED["files"].items():
         if "fired" in record:
