@@ -4,17 +4,16 @@
 A hook starts it when needed. By hand: `callback_server.py [status|stop]`.
 Each section uses only those above it:
 
-     1. Wording           of buttons, grants, the page and the chat
+     1. Wording           of buttons, grants and the page
      2. Connections       threads, and the hooks and commands that are connected to our socket
      3. Decisions         what a request offers, and what each choice tells Claude Code
-     4. Buttons           buttons, and cards that have pages
-     5. Request cards     a request in the chat: its pages, what it hides, its outcome
-     6. Requests          from HELD to CLOSED
-     7. Web page          what a webhook card's buttons open
-     8. Server            its socket, its lifetime, and its successor
+     4. Buttons           a card whose buttons open the page
+     5. Requests          from HELD to CLOSED
+     6. Web page          what a webhook card's buttons open
+     7. Dispatch          where each event and order goes; the bot, if there is an app
+     8. Lifetime          the socket, leaving, and the next server
      9. Plugin            the files that `install` writes for Claude Code
-    10. App set-up        registration, pairing, the test press
-    11. Command line      this file's own, and its part of claude_notify.py's
+    10. Command line      this file's own, and its part of claude_notify.py's
 """
 
 from __future__ import annotations
@@ -26,7 +25,6 @@ import html
 import json
 import marshal
 import os
-import queue
 import re
 import resource
 import secrets
@@ -41,7 +39,7 @@ from email.message import Message
 from enum import Enum, auto
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn
 from urllib.parse import parse_qs, urlsplit
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leaves our own folder out
@@ -52,7 +50,6 @@ from claude_notify import (
     BlockKind,
     Deadline,
     Delivery,
-    Destination,
     HookEvent,
     Json,
     Notice,
@@ -115,6 +112,7 @@ WORDING = {
     "see_grants": ("先看它还会授予什么 ↓", "See what it grants ↓"),
     "question_number": ("第 {} 题，共 {} 题", "Question {} of {}"),
     "none_of_these": ("都不选", "None of these"),
+    "own_words": ("或者自己写", "Or in your own words"),
     "send_anyway": ("跳过没答的，直接发送", "Send anyway"),
     "unanswered": ("请至少回答一个问题。", "Answer at least one question."),
     "left_open": ("还没有回答：{}", "Not answered: {}"),
@@ -162,14 +160,6 @@ WORDING = {
         "这台电脑已不再等待飞书的答复。如果终端还在询问，请到终端处理。",
         "This computer no longer waits for an answer from Feishu. Answer in the terminal if it still asks.",
     ),
-    "moved": ("已移到下面的新卡片。", "Moved to a new card below."),
-    "was_approved": ("已批准", "Approved"),
-    "was_answered": ("已回答", "Answered"),
-    "was_denied": ("已拒绝", "Denied"),
-    "was_terminal": ("已在终端处理", "Answered in the terminal"),
-    "was_expired": ("已过期", "Expired"),
-    "was_over": ("已结束", "No longer waiting"),
-    "you_chose": ("你选择了：{}", "You chose: {}"),
 }
 say = functools.partial(core.say, wording=WORDING)
 
@@ -219,7 +209,9 @@ class Peer:
 
     def __init__(self, connection: socket.socket, reader: IO[bytes]) -> None:
         self._connection, self.reader = connection, reader
+        self.watches_keys = False  # a hook of 0.3.0 that still waits after an upgrade cannot
         self._speaking = threading.Lock()
+        self._timer: threading.Timer | None = None
 
     def tell(self, line: str) -> None:
         with self._speaking, contextlib.suppress(OSError):
@@ -234,13 +226,29 @@ class Peer:
             self._connection.settimeout(None)
             yield from self.reader
 
+    def has_left(self) -> bool:
+        """As a hook does that has given up on a frozen server."""
+        self._connection.settimeout(0)
+        try:
+            return not self._connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        finally:
+            self._connection.settimeout(None)
+
     def wait_until_gone(self) -> None:
         for _ in self.lines():
             pass
 
+    def dismiss_within(self, seconds: float) -> None:
+        self._timer = threading.Timer(seconds, self.dismiss)
+        self._timer.start()
+
     def dismiss(self) -> None:
         self.tell("done")
         self.hang_up()
+        if self._timer:
+            self._timer.cancel()
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -402,19 +410,26 @@ def decision_for(fields: Json, action: Action, form: Form) -> Json:
     return decision
 
 
+def form_digest(action: Action, form: Form) -> str:
+    """The same for a form that is sent twice."""
+    return core.digest(action, sorted(item for item in form.items() if item[0] != "action"))
+
+
 class Choice(NamedTuple):
     """What the user chose, and the words that went with it."""
 
     action: Action
     words: list[str]
+    form_digest: str
 
     @classmethod
     def of(cls, fields: Json, action: Action, form: Form) -> Choice:
+        words = []
         if action is Action.ALLOW:
-            return cls(action, list(chosen_answers(core.questions_of(fields), form).values()))
+            words = list(chosen_answers(core.questions_of(fields), form).values())
         if action is Action.DENY and typed_text(form, "reason"):
-            return cls(action, [typed_text(form, "reason")])
-        return cls(action, [])
+            words = [typed_text(form, "reason")]
+        return cls(action, words, form_digest(action, form))
 
 
 # --- 4. Buttons -------------------------------------------------------------------------------------------------------
@@ -434,9 +449,6 @@ def button_rows(buttons: list[Json]) -> list[Json]:
         return buttons
     columns = [{"tag": "column", "width": "auto", "elements": [each]} for each in buttons]
     return [{"tag": "column_set", "flex_mode": "flow", "columns": columns}]
-
-
-# --- 5. Request cards -------------------------------------------------------------------------------------------------
 
 
 class Address(NamedTuple):
@@ -483,16 +495,14 @@ def with_links(event: HookEvent, page: str, token: str) -> Notice:
     return notice._replace(cut_note=say(lang, "cut"), buttons=tuple(links), controls=tuple(button_rows(buttons)))
 
 
-# --- 6. Requests ------------------------------------------------------------------------------------------------------
+# --- 5. Requests ------------------------------------------------------------------------------------------------------
 
 CONFIRM_SECONDS = 3  # for a hook to say that it has printed a decision
-CLICK_SECONDS = 1  # of the 3 that Feishu allows for the answer to a click
-AFTER_CLICK_SECONDS = 1.5  # Feishu undoes an update that overlaps with the answer to a click
 SIGN_SECONDS = 1.0  # after a hook has been ended, for Claude Code to record why
 HIDDEN_DIALOG_SECONDS = 120  # for a subagent, where no keystroke can tell that the user is back
 REQUEST_FILE = "_request-{}.json"
-REMEMBERED_ENDINGS = 2000
-NEVER = float("inf")
+VERDICTS = core.STATE / "verdicts"
+MAX_VERDICTS = 2000
 
 
 class Stage(Enum):
@@ -547,284 +557,302 @@ def seconds_to_wait(event: HookEvent) -> float:
 
 
 class Verdict:
-    """What became of a request. This outlives it by a day, for late clicks."""
+    """A request's stage, and its transitions. It outlives the request by a day, on disk, for late clicks."""
 
-    def __init__(self, event: HookEvent, destination: Destination) -> None:
-        self.lang, self.destination = event.settings.lang, destination
-        self.actions = offered_actions(event.fields, self.lang)
+    def __init__(self, lang: str, actions: dict[Action, str], app: str) -> None:
+        self.lang, self.actions = lang, actions
+        self.app = app  # the fingerprint of the app whose chat has the card; "" for the page
+        self.stage = Stage.HELD
         self.choice: Choice | None = None
-        self.form_digest = ""  # of the page's form that made the choice
         self.ending: Ending | None = None
-        self.ended = threading.Event()
-        self.ended_at = 0.0
+        self.if_confirmed = Ending.ANSWERED
+
+    @property
+    def is_open(self) -> bool:
+        return self.stage in (Stage.HELD, Stage.SHOWN)
+
+    def show(self) -> None:
+        if self.stage is Stage.HELD:
+            self.stage = Stage.SHOWN
+
+    def decide(self, choice: Choice, *, is_unsure: bool) -> bool:
+        """False if this is not the first answer."""
+        if not self.is_open:
+            return False
+        self.stage, self.choice = Stage.DECIDED, choice
+        if is_unsure:
+            self.if_confirmed = Ending.UNSURE
+        return True
+
+    def close(self, ending: Ending) -> bool:
+        """False if it had ended already."""
+        if self.stage is Stage.CLOSED:
+            return False
+        self.stage, self.ending = Stage.CLOSED, ending
+        return True
 
     def describe(self) -> str:
         label = self.choice and self.actions[self.choice.action]
         return say(self.lang, ENDING_WORDS[self.ending], label)
 
 
-class ChatView(Protocol):
-    """A request's card in an app's chat. The bot provides it."""
+def store_verdict(token: str, verdict: Verdict) -> None:
+    """A decision is stored as if it were confirmed: if it was not, its hook comes back, and the record goes."""
+    record: Json = {"lang": verdict.lang, "actions": verdict.actions, "app": verdict.app, "at": time.time()}
+    record["ending"] = (verdict.ending or verdict.if_confirmed).name
+    if choice := verdict.choice:
+        record["choice"] = choice._replace(words=[core.mask(words) for words in choice.words])
+    core.write_state(VERDICTS / core.digest(token), record)
 
-    def notice(self) -> Notice: ...
 
-    def for_audit(self) -> Notice: ...
+def stored_verdict(token: str) -> Verdict | None:
+    record = core.read_state(VERDICTS / core.digest(token))
+    if time.time() > core.number(record.get("at")) + core.DAY:
+        return None
+    try:
+        actions = {Action(name): label for name, label in record["actions"].items()}
+        verdict = Verdict(record["lang"], actions, record["app"])
+        if "choice" in record:
+            action, words, form_digest = record["choice"]
+            verdict.decide(Choice(Action(action), words, form_digest), is_unsure=False)
+        verdict.close(Ending[record["ending"]])
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
+    return verdict
 
-    def start_over(self, *, reveal: bool) -> None: ...
 
-    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: bool = False) -> Notice: ...
+class RequestRecord:
+    """What is owed if the server and the hook both die. The token itself must not reach the disk."""
+
+    def __init__(self, event: HookEvent, token: str, watch: core.Watch) -> None:
+        path = core.OUTBOX / REQUEST_FILE.format(core.digest(token))
+        self.file = core.OutboxFile(path, "r+b" if path.exists() else "x+b")
+        self.earlier = self.file.read()  # what the server before us wrote
+        self.key = string(mapping(self.earlier.get("notice")).get("key")) or secrets.token_hex(12)
+        self._event, self._watch = event, watch
+        core.remove(VERDICTS / core.digest(token))
+
+    @functools.cached_property
+    def _plain_card(self) -> OutboxEntry:
+        event, notice = self._event, core.plan_request(self._event).notice
+        assert notice and event.settings.destination
+        entry = OutboxEntry(notice._replace(key=self.key), event.settings.destination, self.file)
+        entry.fired, entry.watch, entry.project = event.fired, self._watch, core.project_digest(event.settings)
+        return entry
+
+    def owe_plain_card(self) -> None:
+        self._plain_card.store()
+
+    def owe_nothing(self) -> None:
+        """A webhook cannot tell a second post from a new card, so the next server must not send one."""
+        self.file.write(core.encode({**self._plain_card.record(), "is_shown": True}))
+
+
+class Signs:
+    """What shows that a request was settled at the desk."""
+
+    def __init__(self, event: HookEvent) -> None:
+        self._event = event
+        self._statuses: list[str] = []  # of its session since it began
+        self.hides_dialog = event.is_attended and bool(event.field("agent_id"))
+        self.desk = core.Desk(event)
+        if self.hides_dialog:
+            self.desk.notice_next_keystroke()
+        self.keystroke = self.desk.last_keystroke() or 0
+        self.watch = core.RequestWatch(event, dialog_is_hidden=bool(event.field("agent_id")))
+
+    def note_status(self, status: str) -> None:
+        """The mod tells at once when a dialog has opened, and when none is open any more."""
+        if status and not self._event.field("agent_id"):  # a subagent's dialog is not among them while we wait
+            self._statuses.append(status)
+
+    def dialog_has_closed(self) -> bool:
+        return ("waiting" in self._statuses and self._statuses[-1] != "waiting") or self.watch.answered()
+
+    def key_was_pressed(self) -> bool:
+        return (self.desk.last_keystroke() or 0) > self.keystroke
+
+    def yes_leaves_sign(self) -> bool:
+        """While a second dialog keeps the session "waiting", most tools leave no sign of a "Yes" until they finish."""
+        return self._event.field("tool_name") in ("Bash", "Write") and not self._event.field("agent_id")
 
 
 class RequestEntry(OutboxEntry):
-    """A card with buttons. Its token must not reach the disk, so the request keeps a record of its own."""
+    """A card with buttons. It has no file: its request's record stands for it."""
 
-    def __init__(self, request: Request, notice: Notice) -> None:
-        super().__init__(notice, request.verdict.destination)
-        self._request = request
-        self.project = core.project_digest(request.event.settings)
+    def __init__(self, view: View, notice: Notice) -> None:
+        super().__init__(notice, view.destination)
+        self._view = view
+        self.project = core.project_digest(view.request.event.settings)
         self.finished = threading.Event()
 
     def is_wanted(self) -> bool:
-        return not self._request.look()
+        return not self._view.request.look()
 
     def attempt(self) -> Delivery:
-        request = self._request
-
-        def for_audit(notice: Notice) -> Notice:
-            if not request.card:
-                return core.for_audit(notice)
-            return request.card.for_audit()._replace(key=notice.key)
-
-        result = core.send(self.notice, self.destination, core.Attempt(self.patience(), request.note_posted, for_audit))
-        if result.outcome is not Outcome.SENT and not request.message_id:
-            request.store_fallback()
+        view = self._view
+        attempt = core.Attempt(self.patience(), view.request.record.owe_nothing, view.for_audit)
+        result = core.send(self.notice, self.destination, attempt)
+        if result.outcome is not Outcome.SENT and not view.was_told:
+            view.request.record.owe_plain_card()
         return result
 
     def is_final(self, result: Delivery) -> bool:
         return super().is_final(result) or result.outcome in (Outcome.BROKEN, Outcome.REFUSED)
 
     def finish(self, result: Delivery) -> None:
-        self._request.note_delivery(result)
-        self.finished.set()
+        try:
+            self._view.request.note_delivery(result)
+        finally:
+            self.finished.set()
+
+
+class View:
+    """A request's card with links to the page. The bot has a subclass for the chat. The request's lock guards it."""
+
+    def __init__(self, request: Request, requests: Requests) -> None:
+        assert request.event.settings.destination
+        self.request, self.destination = request, request.event.settings.destination
+        self.was_told = False  # whether the user has any message about it
+        self.is_undeliverable = False
+        self.is_wanted_now = False  # whatever would hold it
+        self._requests = requests
+        self._entry: RequestEntry | None = None
+
+    def notice(self) -> Notice:
+        event = self.request.event
+        return with_links(event, self._requests.page_for(Address.of(event.settings)), self.request.token)
+
+    def for_audit(self, notice: Notice) -> Notice:
+        return core.for_audit(notice)
+
+    def send(self, notice: Notice) -> None:
+        notice = notice._replace(key=self.request.record.key, awaited=notice.awaited or self.is_wanted_now)
+        self._entry = RequestEntry(self, notice)
+        self._requests.outbox.add(self._entry)
+
+    def resume(self, record: Json) -> None:
+        """Take up the card that an earlier server sent."""
+        self.notice()  # which opens the page
+        self.was_told = True
+
+    def note_delivery(self, result: Delivery) -> None:
+        self.was_told = self.was_told or result.outcome is Outcome.SENT
+        if result.outcome is not Outcome.WITHDRAWN:
+            self.is_undeliverable = not (self.was_told or result.may_have_arrived)
+
+    def note_decision(self) -> None:
+        """Before the hook hears of it. A webhook's card cannot be changed."""
+
+    def await_delivery(self) -> None:
+        if self._entry and not self._entry.finished.is_set():
+            self._requests.outbox.wake()
+            self._entry.finished.wait()
+
+    def close(self) -> None:
+        self.request.record.file.discard()
 
 
 class Request:
     """A permission request that hooks wait on. Only `decide` ever approves."""
 
     def __init__(self, event: HookEvent, token: str, seconds: float, requests: Requests) -> None:
-        assert event.settings.destination
         self.event, self.token, self.identity = event, token, core.digest(event.fields)
-        self.verdict = Verdict(event, event.settings.destination)
-        self.stage = Stage.HELD
-        self.form_key = secrets.token_hex(16)  # unlike the token, known only to those who were shown the page
-        self.card: ChatView | None = None  # in the chat
-        self.message_id = ""
-        self.shown_at = NEVER
+        app, lang = event.settings.app, event.settings.lang
+        self.verdict = Verdict(lang, offered_actions(event.fields, lang), core.fingerprint(app) if app else "")
         self.is_being_stopped = False
-        self.deadline = Deadline(event.fired + seconds)
-        self.changed = threading.Event()
-        self._requests, self._outbox = requests, requests.outbox
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self.changed, self.ended = threading.Event(), threading.Event()
+        self._requests = requests
+        self._deadline = Deadline(event.fired + seconds)
         self._hooks: list[Peer] = []
-        self._entry: RequestEntry | None = None
-        self._was_told = False  # whether the user has any message about it
-        self._is_undeliverable = self._is_unsure = self._is_summoned = False
-        self._statuses: list[str] = []  # of its session since it began
-        self._quiet_until = 0.0
-        self._hides_dialog = event.is_attended and bool(event.field("agent_id"))
-        self._desk = core.Desk(event)
-        if self._hides_dialog:
-            self._desk.notice_next_keystroke()
-        self._keystroke = self._desk.last_keystroke() or 0
-        self._watch = core.RequestWatch(event, dialog_is_hidden=bool(event.field("agent_id")))
-        self._key = secrets.token_hex(12)
+        self._signs = Signs(event)
+        self.view = requests.chat_view(self, requests) if app else View(self, requests)
+
+    @functools.cached_property
+    def record(self) -> RequestRecord:
+        return RequestRecord(self.event, self.token, self._signs.watch)
 
     # The hooks' side.
 
     def join(self, hook: Peer) -> bool:
         """False if it is too late: the same event is then a new request."""
-        with self._lock:
-            if self.stage in (Stage.DECIDED, Stage.CLOSED) or (self._hooks and self.look()):
+        with self.lock:
+            if not self.verdict.is_open or (self._hooks and self.look()):
                 return False
             self._hooks.append(hook)
-            hook.tell(f"wait {self.deadline.left() + core.START_SECONDS:.0f} {self.token}")
+            hook.tell(f"wait {self._deadline.left() + core.START_SECONDS:.0f} {self.token}")
+            if hook.watches_keys and self._signs.hides_dialog and self._signs.desk.terminal:
+                hook.tell(f"watch {self._signs.keystroke!r} {self._signs.desk.terminal}")
             return True
 
     def listen_to(self, hook: Peer) -> None:
         """A hook's only word is that it has printed the decision."""
         for _ in hook.lines():
-            self.close(Ending.UNSURE if self._is_unsure else Ending.ANSWERED)
-        with self._lock:
+            self.close(self.verdict.if_confirmed)
+        with self.lock:
             self._hooks.remove(hook)
         self.changed.set()
 
     # The terminal's side.
 
     def note_status(self, status: str) -> None:
-        """The mod tells at once when a dialog has opened, and when none is open any more."""
-        if status and not self.event.field("agent_id"):  # a subagent's dialog is not among them while we wait
-            self._statuses.append(status)
+        self._signs.note_status(status)
         self.changed.set()
 
-    def _dialog_has_closed(self) -> bool:
-        return ("waiting" in self._statuses and self._statuses[-1] != "waiting") or self._watch.answered()
-
     def _ending_by_claude(self) -> Ending:
-        if self.is_being_stopped or self._desk.has_hung_up() or self.event.session_kind is SessionKind.HEADLESS:
+        has_no_terminal = self._signs.desk.has_hung_up() or self.event.session_kind is SessionKind.HEADLESS
+        if self.is_being_stopped or has_no_terminal:
             return Ending.CANCELLED
         return Ending.TERMINAL
 
-    def _key_was_pressed(self) -> bool:
-        return (self._desk.last_keystroke() or 0) > self._keystroke
-
     def look(self) -> Ending | None:
         """Why the wait is over, if it is."""
-        with self._lock:
-            if self.stage is Stage.CLOSED:
+        with self.lock:
+            if self.verdict.stage is Stage.CLOSED:
                 return self.verdict.ending
-            if self.stage is not Stage.DECIDED and self._dialog_has_closed():  # our own decision leaves the same signs
+            if self.verdict.is_open and self._signs.dialog_has_closed():  # our own decision leaves the same signs
                 return self._ending_by_claude()
             if not self._hooks or self.event.client.has_died():
                 return Ending.GONE
-            if self._hides_dialog and self._key_was_pressed():
+            if self._signs.hides_dialog and self._signs.key_was_pressed():
                 return Ending.KEYBOARD
-            if not self.deadline.left():
+            if not self._deadline.left():
                 return Ending.EXPIRED
-            if self._is_undeliverable:
+            if self.view.is_undeliverable:
                 return Ending.UNDELIVERED
             return None
 
-    def _may_be_approved_unseen(self) -> bool:
-        """While a second dialog keeps the session "waiting", most tools leave no sign of a "Yes" until they finish."""
-        leaves_sign = self.event.field("tool_name") in ("Bash", "Write") and not self.event.field("agent_id")
-        return self._key_was_pressed() and not leaves_sign and len(self._requests.of_session(self.event.session)) > 1
-
     # The user's side.
 
-    def decide(self, action: Action, form: Form, patience: float, form_digest: str = "") -> bool:
+    def decide(self, action: Action, form: Form, patience: float) -> bool:
         """True if this was the first answer, and Claude Code has it."""
         decision = decision_for(self.event.fields, action, form)
-        is_unsure = not action.approves and self._may_be_approved_unseen()
-        with self._lock:
+        is_one_of_several = len(self._requests.of_session(self.event.session)) > 1
+        may_have_yes = is_one_of_several and self._signs.key_was_pressed() and not self._signs.yes_leaves_sign()
+        if is_unsure := may_have_yes and not action.approves:
+            decision.pop("interrupt", None)  # a late refusal is merely ignored
+        output = {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
+        with self.lock:
             # A last look: after a "Yes" in the terminal, an interrupt would abort the running command.
-            is_first = self.stage in (Stage.HELD, Stage.SHOWN) and not self.look()
-            if is_first:
-                if is_unsure:
-                    decision.pop("interrupt", None)  # a late refusal is merely ignored
-                self.stage, self._is_unsure = Stage.DECIDED, is_unsure
-                self.verdict.choice, self.verdict.form_digest = Choice.of(self.event.fields, action, form), form_digest
-                self._store_last_state(Ending.UNSURE if is_unsure else Ending.ANSWERED)
-                output = {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
+            choice = Choice.of(self.event.fields, action, form)
+            if is_first := not self.look() and self.verdict.decide(choice, is_unsure=is_unsure):
+                store_verdict(self.token, self.verdict)
+                self.view.note_decision()
                 for hook in self._hooks:
                     hook.tell(f"print {json.dumps(output)}")
         self.changed.set()
-        self.verdict.ended.wait(patience)
+        self.ended.wait(patience)
         return is_first and self.verdict.ending is Ending.ANSWERED
 
-    def note_click(self) -> None:
-        self._quiet_until = time.monotonic() + AFTER_CLICK_SECONDS
-
-    def summon(self) -> None:
-        """Bring its card to the bottom of the chat, whatever holds it."""
-        with self._lock:
-            self._is_summoned = True
-            if self._entry and not self._entry.finished.is_set():
-                self._entry.notice = self._entry.notice._replace(awaited=True)
-                self._outbox.wake()
-            elif self.card and self.stage is Stage.SHOWN:
-                self.card.start_over(reveal=False)
-                self._key = secrets.token_hex(12)
-                self._send(self.card.notice())
-        self.changed.set()
-
-    # The card, and the record that stands for it on disk.
-
-    def _make_fallback(self) -> OutboxEntry:
-        """What is owed if the server and the hook both die: a card without buttons."""
-        notice = core.plan_request(self.event).notice
-        assert notice
-        entry = OutboxEntry(notice._replace(key=self._key), self.verdict.destination, self._file)
-        entry.fired, entry.watch = self.event.fired, self._watch
-        entry.project = core.project_digest(self.event.settings)
-        return entry
-
-    def store_fallback(self) -> None:
-        self._fallback.store()
-
-    def note_posted(self) -> None:
-        """A webhook cannot tell a second post from a new card, so the next server must not send one."""
-        self._file.write(core.encode({**self._fallback.record(), "is_shown": True}))
-
-    def _change_of_card(self, notice: Notice, message_id: str, file: core.OutboxFile) -> OutboxEntry:
-        return OutboxEntry(notice, self.verdict.destination._replace(replaces=message_id), file)
-
-    def _store_last_state(self, ending: Ending) -> None:
-        """What its card is to say if no hook comes back after this server."""
-        if self.card and self.message_id:
-            self._change_of_card(self.closed_notice(ending), self.message_id, self._file).store(is_shown=True)
+    # Its life.
 
     def note_delivery(self, result: Delivery) -> None:
-        with self._lock:
-            self._was_told = self._was_told or result.outcome is Outcome.SENT
-            if result.outcome is Outcome.WITHDRAWN:
-                # A card that may have arrived is looked for under its key, which posts it if it has not.
-                self._was_told = self._was_told or bool(self.card and self._entry and self._entry.unanswered)
-                return
-            if self.card and result.is_card and result.message_id:
-                if self.message_id not in ("", result.message_id):
-                    moved = self.card.closed("was_over", "grey", [say(self.verdict.lang, "moved")])
-                    self._outbox.add(self._change_of_card(moved, self.message_id, core.new_outbox_file()))
-                assert self._entry
-                self.message_id, self.shown_at = result.message_id, min(self.shown_at, self._entry.attempted_at)
-                self._store_last_state(Ending.STOPPED)
-            elif self.card or not (self._was_told or result.may_have_arrived):
-                self._is_undeliverable = not self.message_id
-            if self.stage is Stage.HELD and not self._is_undeliverable:
-                self.stage = Stage.SHOWN
+        with self.lock:
+            self.view.note_delivery(result)
+            if result.outcome is not Outcome.WITHDRAWN and not self.view.is_undeliverable:
+                self.verdict.show()
         self.changed.set()
-
-    def closed_notice(self, ending: Ending) -> Notice:
-        assert self.card
-        lang, choice = self.verdict.lang, self.verdict.choice
-        if ending is not Ending.ANSWERED or not choice:
-            outcome = {Ending.TERMINAL: "was_terminal", Ending.EXPIRED: "was_expired"}.get(ending, "was_over")
-            return self.card.closed(outcome, "grey", [say(lang, ENDING_WORDS[ending], "")])
-        lines = [say(lang, "you_chose", self.verdict.actions[choice.action])]
-        lines += [core.short_line(words, 300) for words in choice.words]
-        if not choice.action.approves:
-            return self.card.closed("was_denied", "red", lines)
-        outcome = "was_answered" if core.questions_of(self.event.fields) else "was_approved"
-        return self.card.closed(outcome, "green", lines, granted=choice.action is Action.ALWAYS)
-
-    def _send(self, notice: Notice) -> None:
-        notice = notice._replace(key=self._key, awaited=notice.awaited or self._is_summoned)
-        self._entry = RequestEntry(self, notice)
-        self._outbox.add(self._entry)
-
-    def _make_card(self) -> Notice:
-        if not self.verdict.destination.app_id:
-            return with_links(self.event, self._requests.page_for(Address.of(self.event.settings)), self.token)
-        self.card = self._requests.chat_view(self.event, self.token)
-        return self.card.notice()
-
-    def _resume(self) -> None:
-        """Take up the card that an earlier server sent, or was about to."""
-        path = core.OUTBOX / REQUEST_FILE.format(core.digest(self.token))
-        self._file = core.OutboxFile(path, "r+b" if path.exists() else "x+b")
-        record = self._file.read()
-        self._key = string(mapping(record.get("notice")).get("key")) or self._key
-        self._fallback = self._make_fallback()
-        if record:
-            self._watch.has_seen_dialog = True
-        if record.get("is_shown"):
-            self._make_card()
-            self.stage, self._was_told, self.message_id = Stage.SHOWN, True, string(record.get("replaces"))
-            self.shown_at = time.time()
-            self._store_last_state(Ending.STOPPED)
-        else:
-            self.store_fallback()
-
-    # Its life.
 
     def _pause(self) -> Ending | None:
         self.changed.wait(self._requests.poll_seconds())
@@ -834,33 +862,39 @@ class Request:
     def _show(self) -> None:
         if self.event.client.record():  # a real client, whose transcript lags: wait for what Claude said before asking
             lag = self.event.fired + core.CATCH_UP_SECONDS - time.time()
-            wait_until(lambda: self.look() or self._watch.has_seen_call(), min(lag, core.CATCH_UP_SECONDS))
-        self._send(self._make_card())
+            wait_until(lambda: self.look() or self._signs.watch.has_seen_call(), min(lag, core.CATCH_UP_SECONDS))
+        self.view.send(self.view.notice())
 
     def _wait(self) -> Ending:
-        with self._requests.unsaved:
-            self._resume()
+        if earlier := self.record.earlier:
+            self._signs.watch.has_seen_dialog = True
+        if earlier.get("is_shown"):
+            with self.lock:
+                self.view.resume(earlier)
+                self.verdict.show()
+        else:
+            self.record.owe_plain_card()
         ending = self.look()
-        while not ending and self.stage is Stage.HELD and self._desk.holds_card() and not self._is_summoned:
+        while not ending and not self.view.was_told and not self.view.is_wanted_now and self._signs.desk.holds_card():
             ending = self._pause()
-        if not ending and self.stage is Stage.HELD:
+        if not ending and not self.view.was_told:
             self._show()
         while not ending:
             ending = self._pause()
         # Esc or No in the terminal ends the hook a moment before Claude Code records it.
-        may_have_sign = ending is Ending.GONE and self.event.is_attended and self.stage is not Stage.DECIDED
-        if may_have_sign and wait_until(self._dialog_has_closed, SIGN_SECONDS):
+        may_have_sign = ending is Ending.GONE and self.event.is_attended and self.verdict.is_open
+        if may_have_sign and wait_until(self._signs.dialog_has_closed, SIGN_SECONDS):
             return self._ending_by_claude()
         return ending
 
     def close(self, ending: Ending) -> None:
-        with self._lock:
-            if self.stage is Stage.CLOSED:
+        with self.lock:
+            if not self.verdict.close(ending):
                 return
-            self.stage, self.verdict.ending, self.verdict.ended_at = Stage.CLOSED, ending, time.monotonic()
             for hook in self._hooks:
                 hook.tell("done")
-        self.verdict.ended.set()
+            store_verdict(self.token, self.verdict)
+        self.ended.set()
         self.changed.set()
 
     def _still_needs_user(self) -> bool:
@@ -869,26 +903,8 @@ class Request:
         if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL, Ending.CANCELLED):
             return False
         if ending is Ending.GONE and self.event.client.has_died():  # a dropped SSH connection is no answer
-            return not self._was_told and self._desk.has_hung_up()
-        return not self._was_told or (self._hides_dialog and ending is not Ending.STOPPED)
-
-    def _close_card(self, ending: Ending) -> None:
-        if self.card and self._entry and self._entry.unanswered and not self.message_id:
-            # It may have arrived. The same key finds out which message it is.
-            self._file.write(b"")
-            finder = OutboxEntry(self.closed_notice(ending)._replace(key=self._key), self.verdict.destination)
-            results: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-            finder.on_end = results.put
-            self._outbox.add(finder)
-            self.message_id = results.get().message_id
-        if not (self.card and self.message_id):
-            self._file.discard()
-            return
-        # Also after a click, whose response carried the new card: nothing says that it arrived.
-        change = self._change_of_card(self.closed_notice(ending), self.message_id, self._file)
-        change.due = max(change.due, self._quiet_until)
-        change.store()
-        self._outbox.add(change)
+            return not self.view.was_told and self._signs.desk.has_hung_up()
+        return not self.view.was_told or (self._signs.hides_dialog and ending is not Ending.STOPPED)
 
     def attend(self, send_plain_card: Callable[[HookEvent], None]) -> None:
         """From HELD to CLOSED, and what is owed after that."""
@@ -899,32 +915,27 @@ class Request:
             self.close(Ending.UNDELIVERED)
         assert self.verdict.ending
         core.log(f"stopped waiting: {self.verdict.ending.name.lower()}", self.event)
-        if self._entry and not self._entry.finished.is_set():
-            self._outbox.wake()
-            self._entry.finished.wait()
+        self.view.await_delivery()
         if self._still_needs_user():
             send_plain_card(self.event)
-        self._close_card(self.verdict.ending)
+        self.view.close()
 
 
 class Requests:
     """Those that are open, and what became of the others."""
 
-    chat_view: Callable[[HookEvent, str], ChatView]  # set by the bot
-
-    def __init__(self, outbox: Outbox, page_for: Callable[[Address], str], unsaved: Counter) -> None:
-        self.outbox, self.page_for, self.unsaved = outbox, page_for, unsaved
+    def __init__(self, outbox: Outbox, page_for: Callable[[Address], str]) -> None:
+        self.outbox, self.page_for = outbox, page_for
+        self.chat_view = View  # until the bot puts its own here
         self._by_token: dict[str, Request] = {}
-        self._verdicts: dict[str, Verdict] = {}
-        self._lock, self._registering = threading.Lock(), threading.Lock()
+        self._registering = threading.Lock()
 
     def all(self) -> list[Request]:
         """With those whose card is still being closed."""
-        with self._lock:
-            return list(self._by_token.values())
+        return list(self._by_token.values())
 
     def waiting(self) -> list[Request]:
-        return [request for request in self.all() if request.stage is not Stage.CLOSED]
+        return [request for request in self.all() if request.verdict.stage is not Stage.CLOSED]
 
     def of_session(self, session: str) -> list[Request]:
         return [request for request in self.waiting() if request.event.session == session]
@@ -933,13 +944,9 @@ class Requests:
         return self._by_token.get(token)
 
     def verdict(self, token: str) -> Verdict | None:
-        with self._lock:
-            if request := self._by_token.get(token):
-                return request.verdict
-            verdict = self._verdicts.get(token)
-        if verdict and time.monotonic() < verdict.ended_at + core.DAY:
-            return verdict
-        return None
+        if request := self.find(token):
+            return request.verdict
+        return stored_verdict(token)
 
     def poll_seconds(self) -> float:
         """A crowd of requests looks at its terminals less often. A decision always looks first."""
@@ -953,24 +960,21 @@ class Requests:
                 if other.identity == request.identity and other.event.client == event.client and other.join(hook):
                     return other, False
             request.join(hook)
-            with self._lock:
-                self._by_token[request.token] = request
+            self._by_token[request.token] = request
         return request, True
 
     def forget(self, request: Request) -> None:
-        with self._lock:
-            self._by_token.pop(request.token, None)
-            self._verdicts[request.token] = request.verdict
-            if len(self._verdicts) > REMEMBERED_ENDINGS:
-                del self._verdicts[next(iter(self._verdicts))]
+        self._by_token.pop(request.token, None)
+        core.prune(VERDICTS, core.DAY, MAX_VERDICTS)
 
 
-# --- 7. Web page ------------------------------------------------------------------------------------------------------
+# --- 6. Web page ------------------------------------------------------------------------------------------------------
 
 PORT_FILE = core.STATE / "page-port"
 MAX_FORM_BYTES = 1_000_000
 HTTP_SECONDS = 5  # for a client to send its whole request
 COOKIE = "claude_notify"
+PROCESS_KEY = secrets.token_hex(16)
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; "
     "frame-ancestors 'none'; base-uri 'none'",
@@ -1044,6 +1048,14 @@ def passcode() -> str:
 def cookie_for(code: str) -> str:
     """However it was typed: in capitals, with spaces, without the hyphens."""
     return hmac.new(core.encode("".join(filter(str.isalnum, code.lower()))), COOKIE.encode(), "sha256").hexdigest()
+
+
+def form_key(token: str) -> str:
+    """Unlike the token, it is known only to those who were shown the page. The next server makes the same."""
+    try:
+        return cookie_for(f"{passcode()} form {token}")
+    except OSError:  # the disk is full
+        return cookie_for(f"{PROCESS_KEY} form {token}")
 
 
 def shown(text: object, *, prose: bool = False) -> str:
@@ -1196,7 +1208,7 @@ def request_page(request: Request, action: Action, form: Form, error: str = "") 
         lang,
         title,
         f'<form method="post" action="{action.value}?id={request.token}">',
-        f'<input type="hidden" name="key" value="{request.form_key}">',
+        f'<input type="hidden" name="key" value="{form_key(request.token)}">',
         '<button type="submit" disabled hidden></button>',  # Enter sends nothing
         *(
             f'<input class="tab" type="radio" name="action" id="{each.value}" value="{each.value}"'
@@ -1254,15 +1266,14 @@ def outcome_page(verdict: Verdict, action: Action, *, was_late: bool) -> PageRes
 
 def submit_page(request: Request | None, verdict: Verdict, action: Action, form: Form, token: str) -> PageResponse:
     """It redirects, so that a reload sends nothing; and the same form sent twice is the same success."""
-    form_digest = core.digest(action, sorted(item for item in form.items() if item[0] != "action"))
-    if request and request.stage in (Stage.HELD, Stage.SHOWN):
-        if not same(typed_text(form, "key"), request.form_key):
+    if request and request.verdict.is_open:
+        if not same(typed_text(form, "key"), form_key(token)):
             return PageResponse(403, request_page(request, action, form, say(verdict.lang, "confirm_again")))
         if warning := missing_answers(request.event.fields, action, form, verdict.lang):
             return PageResponse(400, request_page(request, action, form, warning))
-        request.decide(action, form, 0, form_digest)
+        request.decide(action, form, 0)
     location = f"{action.value}?id={token}"
-    if form_digest != verdict.form_digest:
+    if not verdict.choice or verdict.choice.form_digest != form_digest(action, form):
         location += "&late=1"
     return PageResponse(303, headers=(("Location", location),))
 
@@ -1371,23 +1382,25 @@ class PageServer(socketserver.ThreadingTCPServer):
         path, _, query_text = target.partition("?")
         query = parse_qs(query_text)
         token = typed_text(query, "id")
-        verdict, request = self.requests.verdict(token), self.requests.find(token)
+        request = self.requests.find(token)
+        verdict = request.verdict if request else stored_verdict(token)
         name = typed_text(form or {}, "action") or path.rpartition("/")[2]  # a tunnel may put its own path in front
         action = next((action for action in Action if action.value == name), None)
-        if not verdict or verdict.destination.app_id or not action or action not in verdict.actions:
+        if not verdict or verdict.app or not action or action not in verdict.actions:
             return PageResponse(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
-        if request and request.stage in (Stage.DECIDED, Stage.CLOSED):
-            request = None
         if not self._is_admitted(headers) or "passcode" in (form or {}):
             response = admit(verdict.lang, form or {}, headers.get("X-Forwarded-Proto") == "https")
-            if response.status == 303 and request and form and "key" in form:  # with what was typed, to confirm again
+            if (
+                response.status == 303 and request and verdict.is_open and form and "key" in form
+            ):  # with what was typed, to confirm again
                 return response._replace(status=200, page=request_page(request, action, form))
             return response._replace(headers=(*response.headers, ("Location", f"{action.value}?id={token}")))
         if form is not None:
             return submit_page(request, verdict, action, form, token)
-        if request and "late" not in query and not request.look():
+        if request and verdict.is_open and "late" not in query and not request.look():
             return PageResponse(200, request_page(request, action, {}))
-        verdict.ended.wait(CONFIRM_SECONDS)
+        if request:
+            request.ended.wait(CONFIRM_SECONDS)
         return outcome_page(verdict, action, was_late="late" in query)
 
 
@@ -1430,16 +1443,14 @@ class Pages:
             return [Address(host, 0, "").page(each.server_address[1]) for (host, _), each in self._listeners.items()]
 
 
-# --- 8. Server --------------------------------------------------------------------------------------------------------
+# --- 7. Dispatch ------------------------------------------------------------------------------------------------------
 
 BOT_FOLDER = "claude_notify_bot"
 FOLDER_WAS_NAMED = core.STATE / "folder-was-named"
-TICK_SECONDS = 10
 REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes their cards
-LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
 CLOSING_SECONDS = 4  # for what is under way when the server leaves
+LET_GO_SECONDS = 0.05  # the longest that a hook waits for its card to reach the disk
 MAX_PROJECTS = 50
-MAX_MESSAGE_BYTES = 2 * core.MAX_EVENT_BYTES
 
 
 def installed_version() -> list[float]:
@@ -1468,25 +1479,6 @@ def note_word_of_the_folder() -> None:
     core.write_state(Path(core.ALERT_FILE), {"fault": "sends cards without buttons", "text": text})
 
 
-def is_newer(header: Json) -> bool:
-    def version(text: object) -> list[int]:
-        return [int(part) for part in re.findall("[0-9]{1,9}", string(text))]
-
-    theirs = core.number(header.get("protocol")), version(header.get("version"))
-    return theirs > (core.PROTOCOL, version(core.__version__))
-
-
-def take_server_lock() -> IO[bytes]:
-    """The server before us may be just leaving. Raises Problem if it stays."""
-    file = core.open_private(core.STATE / "server.lock", "ab")
-    patience = Deadline(time.time() + 2 * CLOSING_SECONDS)
-    while not core.lock(file, wait=False):
-        if not patience.left() or core.ask_server({"do": "status"}):
-            raise Problem("the server is already running")
-        time.sleep(0.02)
-    return file
-
-
 def bot_folder() -> Path:
     """Beside this file, or beside the file that it is a link to."""
     beside = Path(core.SERVER_SCRIPT).with_name(BOT_FOLDER)
@@ -1508,42 +1500,31 @@ def bot_class() -> type[Bot]:
     return Bot
 
 
-class Server(socketserver.ThreadingUnixStreamServer):
-    """Each connection has a thread, which sees its event through from beginning to end."""
+def order_for(name: str, settings: Settings) -> Json:
+    environment = dict(settings.environment)
+    return {"do": name, "project": str(settings.project), "environment": environment, "script": settings.script}
 
-    daemon_threads = True
-    request_queue_size = 512
+
+def settings_in(order: Json) -> Settings:
+    return Settings(Path(order["project"]), order["environment"], order["script"])
+
+
+class Dispatcher:
+    """Sees each event and order through, in the thread of its connection."""
 
     def __init__(self) -> None:
-        self._server_lock = take_server_lock()
-        self._version, self._sandbox = installed_version(), core.sandbox_id()
-        self._started = self._last_used = time.monotonic()
-        self._lock, self._leaving = threading.Lock(), threading.Lock()
-        self._unsaved = Counter()  # events that we have taken, and whose cards are not on disk yet
-        self._under_way = Counter()
-        self._pages = Pages()
-        self._bot: Bot | None = None  # once an app is in use
-        self._bridges: set[Peer] = set()
-        self._clients: set[int] = set()  # the process ids of the Claude Codes that have spoken
-        self._projects: dict[tuple[Path, core.NetworkSettings], Settings] = {}  # the latest last
+        self.version = installed_version()
+        self.bot: Bot | None = None  # once an app is in use
+        self.under_way = Counter()  # events and orders
         self.outbox = Outbox(self._note_sent)
-        self.requests = Requests(self.outbox, self.page_for, self._unsaved)
-        os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
-        os.umask(0o177)
-        core.remove(core.SOCKET_NAME)
-        super().__init__(core.SOCKET_NAME, socketserver.BaseRequestHandler)
-        os.umask(0o077)
-        self._socket_id = self._current_socket_id()
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts at 256
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
-        sys.setswitchinterval(0.001)  # so that one session's long text does not slow the others
-
-    def _current_socket_id(self) -> int | None:
-        try:
-            return (core.STATE / core.SOCKET_NAME).stat().st_ino
-        except OSError:
-            return None
+        self.outbox.go_on_holding = self._go_on_holding
+        self.requests = Requests(self.outbox, self.page_for)
+        self._pages = Pages()
+        self._young = Deadline(time.time() + REGISTER_SECONDS)
+        self._bridges: dict[Peer, int] = {}  # each with the process id of its Claude Code
+        self._clients: set[int] = set()  # the process ids of those that have spoken
+        self._projects: dict[tuple[Path, core.NetworkSettings], Settings] = {}  # the latest last
+        self._lock = threading.Lock()
 
     # Destinations.
 
@@ -1553,13 +1534,13 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def _load_bot(self) -> Bot:
         """Raises Problem."""
         with self._lock:
-            if not self._bot:
+            if not self.bot:
                 with no_upgrade():
-                    if installed_version() != self._version:
+                    if installed_version() != self.version and os.path.isfile(core.SERVER_SCRIPT):
                         raise Problem("an upgrade is under way: try again")
-                    self._bot = bot_class()(self.outbox, self.requests)
+                    self.bot = bot_class()(self.outbox, self.requests)
                 self._renew_bridges()
-            return self._bot
+            return self.bot
 
     def _renew_bridges(self) -> None:
         """Each connects again at once, with today's settings."""
@@ -1576,42 +1557,70 @@ class Server(socketserver.ThreadingUnixStreamServer):
             with contextlib.suppress(Problem):  # cards go out without the bot
                 self._load_bot().note_settings(settings)
 
-    def _note_sent(self, destination: Destination, result: Delivery) -> None:
-        if self._bot:
-            self._bot.note_sent(destination, result)
+    def _note_sent(self, entry: OutboxEntry, result: Delivery) -> None:
+        if self.bot:
+            self.bot.note_sent(entry, result)
 
-    def _adopt(self, candidates: list[Settings]) -> None:
-        is_young = time.monotonic() < self._started + REGISTER_SECONDS
-        self.outbox.adopt(candidates, "[!_]*.json" if is_young else "*.json")
+    def _take_up(self, candidates: list[Settings]) -> None:
+        """What a server before us has left: cards, and links that still tell how their request ended."""
+        # At first, the hooks of its requests may be on their way to us.
+        self.outbox.adopt(candidates, include_requests=not self._young.left())
+        for settings in candidates:
+            if not settings.app and core.age(VERDICTS) < core.DAY and not self._pages.urls():
+                with contextlib.suppress(Problem):
+                    self.page_for(Address.of(settings))
 
-    # Events.
+    # Cards.
 
     def _send_when_due(self, card: core.PendingCard) -> None:
-        if self._bot:
-            self._bot.send_when_due(card)
-        elif card.hold():
+        bot = self.bot if card.entry.destination.app_id else None
+        if bot:
+            bot.note_card(card)
+        if card.hold():
+            if bot:
+                bot.finish_card(card)
             self.outbox.add(card.entry)
 
-    def _take_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
-        self._bridges.add(peer)
-        peer.tell(f"wait {20 * core.DAY} -")
-        self._adopt([event.settings])
-        if self._bot:
-            self._bot.serve_bridge(event, peer, umask)
-        else:
-            peer.wait_until_gone()
-        self._bridges.discard(peer)
-
-    def _take_report(self, report: HookEvent, peer: Peer) -> None:
-        if self._bot:
-            self._bot.note_report(report)
-        peer.dismiss()
-        for request in self.requests.of_session(report.session):
-            request.note_status(report.field("status"))
+    def _go_on_holding(self, entry: OutboxEntry, record: Json, candidates: list[Settings]) -> None:
+        try:
+            start_thread(self._send_when_due, core.PendingCard.resume(entry, record, candidates))
+        except LookupError:
+            self.outbox.add(entry)
 
     def _send_plain_card(self, event: HookEvent) -> None:
         if card := core.prepare_card(event):
             start_thread(self._send_when_due, card)
+
+    def _has_card_of_its_own(self, event: HookEvent) -> bool:
+        def has_request() -> bool:  # a subagent's dialog is hidden while we wait, so it cannot be the one
+            return any(not each.event.field("agent_id") for each in self.requests.of_session(event.session))
+
+        if event.field("notification_type") != "permission_prompt":
+            return False
+        if any(core.OUTBOX.glob(REQUEST_FILE.format("*"))):  # its hook may be on its way from the server before us
+            return wait_until(has_request, self._young.left())
+        return has_request()
+
+    # Events.
+
+    def _take_card_event(self, event: HookEvent, peer: Peer) -> None:
+        card = None
+        if self._has_card_of_its_own(event):
+            core.log("no card: the permission request has its own", event)
+        else:
+            card = core.prepare_card(event, on_stored=peer.dismiss)
+        peer.dismiss()
+        if card and event.remarks and not self.bot:
+            note_word_of_the_folder()
+        if card and card.is_held:
+            start_thread(self._send_when_due, card)
+        elif card:
+            self._send_when_due(card)
+        if self.bot:
+            self.bot.after_event(event)
+        self.outbox.wake(Outcome.BROKEN)  # the user may have mended it since
+        self._take_up([event.settings])
+        core.prune_state()
 
     def _take_request(self, event: HookEvent, peer: Peer, token: str, seconds: float) -> None:
         request, is_new = self.requests.register(event, peer, token, seconds)
@@ -1624,242 +1633,335 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
         if is_new:
             start_thread(attend)
+        if self.bot:
+            self.bot.after_event(event)
         request.listen_to(peer)
 
-    def _has_card_of_its_own(self, event: HookEvent) -> bool:
-        def has_request() -> bool:  # a subagent's dialog is hidden while we wait, so it cannot be the one
-            return any(not each.event.field("agent_id") for each in self.requests.of_session(event.session))
+    def _take_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
+        self._bridges[peer] = event.pid
+        try:
+            self._take_up([event.settings])
+            if self.bot:
+                self.bot.serve_bridge(event, peer, umask)
+            else:
+                peer.wait_until_gone()
+        finally:
+            del self._bridges[peer]
 
-        if event.field("notification_type") != "permission_prompt":
-            return False
-        if any(core.OUTBOX.glob(REQUEST_FILE.format("*"))):  # its hook may be on its way from the server before us
-            return wait_until(has_request, self._started + REGISTER_SECONDS - time.monotonic())
-        return has_request()
+    def _take_report(self, report: HookEvent, peer: Peer) -> None:
+        if self.bot:
+            self.bot.note_report(report)
+        peer.dismiss()
+        for request in self.requests.of_session(report.session):
+            request.note_status(report.field("status"))
 
-    def _take_card_event(self, event: HookEvent, peer: Peer) -> None:
-        with self._under_way:
-            with self._unsaved:
-                peer.dismiss()
-                if self._has_card_of_its_own(event):
-                    core.log("no card: the permission request has its own", event)
-                    return
-                card = core.prepare_card(event)
-            if card and event.remarks and not self._bot:
-                note_word_of_the_folder()
-            if card and card.is_held:
-                start_thread(self._send_when_due, card)
-            elif card:
-                self._send_when_due(card)
-            if self._bot:
-                self._bot.after_event(event)
-            self.outbox.wake(Outcome.BROKEN)  # the user may have mended it since
-            self._adopt([event.settings])
-            core.prune_state()
+    def _in_context(self, event: HookEvent, umask: int) -> HookEvent:
+        """The event, with what only the server knows about it."""
+        self._clients.add(event.pid)
+        self.note_settings(event.settings)
+        if self.bot:
+            return self.bot.note_event(event, umask)
+        if event.settings.app:
+            return with_word_of_the_folder(event)
+        return event
 
-    def _take_envelope(self, envelope: Json, peer: Peer) -> None:
-        event = core.parse_event(envelope)
+    def take_envelope(self, envelope: Json, peer: Peer) -> None:
+        event, umask = core.parse_event(envelope), envelope["umask"]
+        peer.watches_keys = bool(envelope.get("watches_keys"))
         if event.name == "ModReport":
             self._take_report(event, peer)
-            return
-        self.note_settings(event.settings)
-        if event.name == "ModBridge":
-            self._take_bridge(event, peer, envelope["umask"])
-            return
-        self._clients.add(event.client.pid)
-        if self._bot:
-            event = self._bot.in_context(event, envelope["umask"])
-        elif event.settings.app:
-            event = with_word_of_the_folder(event)
-        has_buttons = event.settings.destination and (self._bot or not event.settings.app)
-        if (
-            event.name == "PermissionRequest"
-            and envelope["waits"]
-            and has_buttons
-            and (seconds := seconds_to_wait(event))
-        ):
-            self._take_request(event, peer, string(envelope.get("token")), seconds)
+        elif event.name == "ModBridge":
+            peer.tell(f"wait {20 * core.DAY} -")
+            self.note_settings(event.settings)
+            self._take_bridge(event, peer, umask)
+        elif event.name == "PermissionRequest" and envelope["waits"] and not peer.has_left():
+            event = self._in_context(event, umask)
+            has_buttons = event.settings.destination and (self.bot or not event.settings.app)
+            if has_buttons and (seconds := seconds_to_wait(event)):
+                self._take_request(event, peer, string(envelope.get("token")), seconds)
+            else:
+                with self.under_way:
+                    self._take_card_event(event, peer)
         else:
-            self._take_card_event(event, peer)
-
-    def _take_event(self, header: Json, peer: Peer) -> None:
-        """A hook that gets no word at all starts the next server."""
-        may_leave = header.get("protocol") != core.PROTOCOL or not self._has_replies()
-        if may_leave and is_newer(header):
-            script = os.fsdecode(bytes.fromhex(string(header.get("script"))))
-            self.hand_over(os.path.join(os.path.dirname(script), "callback_server.py"), peer)
-        if may_leave and installed_version() != self._version:
-            self.hand_over(core.SERVER_SCRIPT, peer)
-        if header.get("protocol") != core.PROTOCOL:
-            peer.tell("work")
-            return
-        envelope = marshal.loads(peer.reader.read(min(header["size"], MAX_MESSAGE_BYTES)))
-        if envelope["sandbox"] != self._sandbox:  # its processes and files are not those that we see
-            peer.tell("work")
-            return
-        try:
-            self._take_envelope(envelope, peer)
-        except Exception as error:
-            core.log(f"no card: {core.describe_error(error)}")
-            peer.dismiss()
+            with self.under_way:
+                peer.dismiss_within(LET_GO_SECONDS)
+                self._take_card_event(self._in_context(event, umask), peer)
 
     # Orders from the command line, and from the server before us.
 
     def status(self) -> Json:
-        events, now, senders = self._under_way.count, time.monotonic(), self.outbox.senders()
+        events, now, senders = self.under_way.count, time.monotonic(), self.outbox.senders()
         sending = [each for sender in senders if not sender.failure for each in list(sender.entries) if each.due <= now]
-        return {
+        status = {
             "protocol": core.PROTOCOL,
             "pid": os.getpid(),
             "waiting": len(self.requests.waiting()),
             "under_way": events + sum(each.notice.awaited or not core.muted_until() for each in sending),
             "pages": self._pages.urls(),
-            **(self._bot.status() if self._bot else {"apps": {}, "bridges": [""] * len(self._bridges)}),
+            "apps": {},
+            "bridges": [""] * len(self._bridges),  # only the bot knows their sessions
         }
+        return {**status, **self.bot.status()} if self.bot else status
 
-    def take_sessions(self, order: Json) -> None:
-        """From the server before us: they exist only in memory."""
-        for session_id, fields in mapping(order.get("sessions")).items():
-            settings = Settings(Path(fields["project"]), fields["environment"], fields["script"])
+    def bequest(self) -> Json:
+        """All that the next server cannot find on disk: environments."""
+        with self._lock:
+            projects = [order_for("listen", settings) for settings in self._projects.values()]
+        return {"do": "listen", "projects": projects, "sessions": self.bot.bequest() if self.bot else {}}
+
+    def inherit(self, bequest: Json) -> None:
+        sessions = mapping(bequest.get("sessions"))
+        candidates = list(map(settings_in, mappings(bequest.get("projects")) or sessions.values()))
+        for settings in candidates:
             self.note_settings(settings)
-            if self._bot:
-                self._bot.inherit(session_id, fields, settings)
-            self._adopt([settings])
+        if self.bot:
+            self.bot.inherit(sessions)
+        self._take_up(candidates)
 
-    def _obey(self, order: Json, peer: Peer) -> Json:
+    def obey(self, order: Json, peer: Peer) -> Json:
         name = order.get("do")
-        if name == "stop":
-            peer.tell_json(self.status())
-            self.stop()
         if name == "listen":
-            self.take_sessions(order)
+            self.inherit(order)
         if name == "wake":
             self.outbox.wake()
-        if name not in ("connect", "try_app", "sessions"):
+        if name not in ("connect", "try_app", "sessions") or (name == "sessions" and not self.bot):
             return self.status()
-        settings = Settings(Path(order["project"]), order["environment"], order["script"])
+        settings = settings_in(order)
         if name == "connect":
             self.note_settings(settings)
         if order.get("is_new_app"):  # sessions that were open before `setup` belong to it too
             self._renew_bridges()
         if name == "connect" and not settings.app:
             return {"page": self.page_for(Address.of(settings))}
-        if name == "sessions" and not self._bot:
-            return self.status()
-        with self._under_way:
+        with self.under_way:
             return {**self._load_bot().obey(order, settings, peer), **self.status()}
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        request.settimeout(core.START_SECONDS)
-        with request.makefile("rb") as reader:
-            peer, header = Peer(request, reader), core.parse_object(reader.readline(MAX_MESSAGE_BYTES))
-            if not header or self._leaving.locked():
-                return
-            if header.get("do") != "status":
-                self._last_used = time.monotonic()
-            if header.get("do") == "event":
-                self._take_event(header, peer)
-                return
-            try:
-                peer.tell_json(self._obey(header, peer))
-            except Problem as problem:
-                peer.tell_json({"error": str(problem)})
+    # What its lifetime depends on.
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(error := sys.exc_info()[1], (OSError, EOFError)):
-            core.log(f"the server could not serve a hook: {type(error).__name__}")  # its message might hold a key
+    def is_needed(self) -> bool:
+        if self.under_way.count or self.requests.all() or self.outbox.entries() or core.OutboxFile.all_owned():
+            return True
+        return bool(self._bridges or self._clients or (self.bot and self.bot.is_needed()))
 
-    # Its lifetime.
+    def tidy(self) -> None:
+        if self.bot:
+            self.bot.tidy()
+        self._clients -= {pid for pid in list(self._clients) if not pid or not core.is_alive(pid)}
+        with self._lock:
+            projects = list(self._projects.values())[::-1]
+        if self.outbox.entries() or any(core.OUTBOX.glob("*.json")):  # the user may have mended their settings
+            self._take_up([settings.reread() for settings in projects])
 
-    def _has_replies(self) -> bool:
-        return self._bot is not None and self._bot.has_replies()
-
-    def _stop_listening(self) -> None:
-        self._leaving.acquire()  # for good: a second caller waits here for the end of the process
-        if self._current_socket_id() == self._socket_id:
-            core.remove(core.STATE / core.SOCKET_NAME)
-
-    def _exit(self) -> NoReturn:
-        if self._bot:
-            self._bot.leave()
-        os._exit(0)
-
-    def _finish_sends(self) -> None:
-        """And begin no other, so that the next server neither loses a card nor repeats one."""
-        patience = Deadline(time.time() + CLOSING_SECONDS)
-        wait_until(lambda: not self._unsaved.count, patience.left())
-        for sender in self.outbox.senders():
-            sender.sending.acquire(timeout=patience.left())
-
-    def hand_over(self, script: str, caller: Peer | None = None) -> NoReturn:
-        """Start a successor, and tell it our sessions. Hooks and bridges find it by themselves."""
-        with no_upgrade():  # nor does any hook start a server meanwhile
-            self._stop_listening()
-            if caller:
-                caller.hang_up()
-            self._finish_sends()
-            sessions = self._bot.for_successor() if self._bot else {}
-            with contextlib.suppress(OSError):
-                reader, writer = os.pipe()
-                core.spawn_server(script, {0: reader})
-                os.close(reader)
-                with open(writer, "wb") as pipe:
-                    pipe.write(json.dumps({"do": "listen", "sessions": sessions}).encode())
-            self._exit()
-
-    def leave(self) -> NoReturn:
-        """Hooks that wait start the next server, as they do after a kill."""
-        self._stop_listening()
-        self._finish_sends()
-        self._exit()
-
-    def stop(self) -> NoReturn:
+    def give_up(self) -> None:
         """Leave waiting requests to the terminal, and tell those who wait for a reply to run."""
-        self._stop_listening()
-        for peer in list(self._bridges):
-            peer.tell("done")
         for request in self.requests.waiting():
             request.close(Ending.STOPPED)
-        if self._bot:
-            self._bot.say_last_words()
+        if self.bot:
+            self.bot.give_up()
+        for peer in list(self._bridges):
+            peer.tell("done")
 
         def is_done() -> bool:
             is_sending = any(sender.entries and not sender.failure for sender in self.outbox.senders())
             return not self.requests.all() and not is_sending
 
         wait_until(is_done, CLOSING_SECONDS)
-        self._finish_sends()
+
+    def finish_sends(self) -> None:
+        """And begin no other, so that the next server neither loses a card nor repeats one."""
+        patience = Deadline(time.time() + CLOSING_SECONDS)
+        wait_until(lambda: not self.under_way.count, patience.left())
+        for sender in self.outbox.senders():
+            sender.sending.acquire(timeout=patience.left())
+
+
+# --- 8. Lifetime ------------------------------------------------------------------------------------------------------
+
+TICK_SECONDS = 10
+LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
+MAX_MESSAGE_BYTES = 2 * core.MAX_EVENT_BYTES
+SERVER_LOCK = core.STATE / "server.lock"
+SOCKET = core.STATE / core.SOCKET_NAME
+
+
+def is_newer(header: Json) -> bool:
+    def version(text: object) -> list[int]:
+        return [int(part) for part in re.findall("[0-9]{1,9}", string(text))]
+
+    theirs = core.number(header.get("protocol")), version(header.get("version"))
+    return theirs > (core.PROTOCOL, version(core.__version__))
+
+
+def identity_of(path: Path) -> tuple[int, int] | None:
+    try:
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def take_server_lock() -> IO[bytes]:
+    """The server before us may be just leaving. Raises Problem if it stays."""
+    file = core.open_private(SERVER_LOCK, "ab")
+    patience = Deadline(time.time() + 2 * CLOSING_SECONDS)
+    while not core.lock(file, wait=False):
+        if not patience.left() or core.ask_server({"do": "status"}):
+            raise Problem("the server is already running")
+        time.sleep(0.02)
+    return file
+
+
+class Server:
+    """The socket, and when to leave. However it ends, the next one comes back from what is on disk."""
+
+    def __init__(self) -> None:
+        self.dispatcher = Dispatcher()
+        self._sandbox = core.sandbox_id()
+        self._last_used = time.monotonic()
+        self._leaving = threading.Lock()
+        self._server_lock = take_server_lock()
+        self._listener = self._listen()
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts at 256
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+        sys.setswitchinterval(0.001)  # so that one session's long text does not slow the others
+
+    def _listen(self) -> socket.socket:
+        os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
+        core.remove(SOCKET)
+        listener = socket.socket(socket.AF_UNIX)
+        os.umask(0o077)
+        listener.bind(core.SOCKET_NAME)
+        SOCKET.chmod(0o600)
+        listener.listen(512)
+        self._socket_id, self._lock_id = identity_of(SOCKET), identity_of(SERVER_LOCK)
+        return listener
+
+    def _accept(self, listener: socket.socket) -> None:
+        while listener is self._listener:
+            try:
+                start_thread(self._serve, listener.accept()[0])
+            except OSError:  # out of descriptors for now
+                time.sleep(0.1)
+
+    def _serve(self, connection: socket.socket) -> None:
+        connection.settimeout(core.START_SECONDS)
+        with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError, EOFError):
+            peer, header = Peer(connection, reader), core.parse_object(reader.readline(MAX_MESSAGE_BYTES))
+            if not header or self._leaving.locked():
+                return
+            if header.get("do") != "status":
+                self._last_used = time.monotonic()
+            if header.get("do") == "event":
+                self._take_event(header, peer)
+            elif header.get("do") == "stop":
+                peer.tell_json(self.dispatcher.status())
+                self.stop()
+            else:
+                try:
+                    peer.tell_json(self.dispatcher.obey(header, peer))
+                except Problem as problem:
+                    peer.tell_json({"error": str(problem)})
+
+    def _take_event(self, header: Json, peer: Peer) -> None:
+        """A hook that gets no word at all starts the next server."""
+        is_neighbour = header.get("sandbox", self._sandbox) == self._sandbox  # it sees our processes and files
+        if is_neighbour and (successor := self._successor(header)):
+            self.hand_over(successor, peer)
+        if header.get("protocol") != core.PROTOCOL:
+            peer.tell("work")
+            return
+        envelope = marshal.loads(peer.reader.read(min(header["size"], MAX_MESSAGE_BYTES)))
+        if envelope["sandbox"] != self._sandbox:
+            peer.tell("work")
+            return
+        try:
+            self.dispatcher.take_envelope(envelope, peer)
+        except Exception as error:
+            core.log(f"no card: {core.describe_error(error)}")
+            peer.dismiss()
+
+    def _successor(self, header: Json) -> str:
+        """The script that should take over now, or "". `header` is a hook's, or {}."""
+        bot = self.dispatcher.bot
+        # A successor could take over neither replies that are queued nor a run's turn, so an upgrade waits for them.
+        if bot and bot.has_replies() and header.get("protocol", core.PROTOCOL) == core.PROTOCOL:
+            return ""
+        is_deleted = not (os.path.isfile(core.SCRIPT) and os.path.isfile(core.SERVER_SCRIPT))
+        if header and (is_newer(header) or is_deleted):
+            hook = os.fsdecode(bytes.fromhex(string(header.get("script"))))
+            script = os.path.join(os.path.dirname(hook), "callback_server.py")
+            return script if os.path.isfile(script) else ""
+        if not is_deleted and installed_version() != self.dispatcher.version:
+            return core.SERVER_SCRIPT
+        return ""
+
+    def _stop_listening(self) -> None:
+        self._leaving.acquire()  # for good: a second caller waits here for the end of the process
+        if identity_of(SOCKET) == self._socket_id:
+            core.remove(SOCKET)
+
+    def _exit(self) -> NoReturn:
+        if self.dispatcher.bot:
+            self.dispatcher.bot.leave()
+        os._exit(0)
+
+    def leave(self) -> NoReturn:
+        """Hooks and bridges that wait start the next server, as they do after a kill."""
+        self._stop_listening()
+        self.dispatcher.finish_sends()
         self._exit()
+
+    def stop(self) -> NoReturn:
+        self._stop_listening()
+        self.dispatcher.give_up()
+        self.dispatcher.finish_sends()
+        self._exit()
+
+    def hand_over(self, script: str, caller: Peer | None = None) -> NoReturn:
+        """The same as `leave`, but the next server is started from here, and gets the environments."""
+        with no_upgrade():  # nor does any hook start a server meanwhile
+            self._stop_listening()
+            if caller:
+                caller.hang_up()
+            self.dispatcher.finish_sends()
+            self._server_lock.close()
+            with contextlib.suppress(OSError):
+                core.spawn_server(script, json.dumps(self.dispatcher.bequest()).encode())
+            self._exit()
+
+    def _keep_listening(self) -> None:
+        """Someone may have deleted our socket, or all of the state folder."""
+        if identity_of(SOCKET) == self._socket_id or not core.HOME.is_dir():
+            return
+        for file in core.OutboxFile.all_owned():
+            file.restore()
+        try:
+            if identity_of(SERVER_LOCK) != self._lock_id:
+                self._server_lock = take_server_lock()
+        except Problem:  # another has started since
+            core.ask_server(self.dispatcher.bequest())
+            self.leave()
+        self._listener = self._listen()
+        start_thread(self._accept, self._listener)
 
     def _is_needed(self) -> bool:
         if time.monotonic() < self._last_used + LINGER_SECONDS or core.age(core.MARKS / core.LAST_CARD) < core.DAY:
             return True
-        if self._under_way.count or self.requests.all() or self.outbox.entries():
-            return True
-        if any(record.get("held") for record in map(core.read_state, core.OUTBOX.glob("*.json"))):
-            return True
-        return bool(self._bridges or self._clients or (self._bot and self._bot.is_needed()))
+        return self.dispatcher.is_needed()
 
-    def _tidy(self) -> None:
-        if self._bot:
-            self._bot.tidy()
-        self._clients -= {pid for pid in list(self._clients) if not pid or not core.is_alive(pid)}
-        with self._lock:
-            projects = list(self._projects.values())[::-1]
-        if self.outbox.entries() or any(core.OUTBOX.glob("*.json")):  # the user may have mended their settings
-            self._adopt([settings.reread() for settings in projects])
-
-    def run(self, *, leaves_when_idle: bool) -> NoReturn:
+    def run(self, bequest: Json, *, leaves_when_idle: bool) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: start_thread(self.stop))
         signal.signal(signal.SIGTERM, lambda *_: start_thread(self.leave))
-        start_thread(self.serve_forever, core.DAY)  # it ends with the process, so need not wake to check
+        start_thread(self._accept, self._listener)
+        with self.dispatcher.under_way:
+            run_logged(lambda: self.dispatcher.inherit(bequest))
         time.sleep(min(REGISTER_SECONDS, TICK_SECONDS))
         while True:
-            if self._current_socket_id() != self._socket_id:  # the state folder was deleted: nobody can reach us
-                self._stop_listening()
-                self._exit()
-            if installed_version() != self._version and not self._has_replies():
-                self.hand_over(core.SERVER_SCRIPT)
-            run_logged(self._tidy)
+            if not self._leaving.locked():
+                run_logged(self._keep_listening)
+            if successor := self._successor({}):
+                self.hand_over(successor)
+            run_logged(self.dispatcher.tidy)
             if leaves_when_idle and not self._is_needed():
                 self.leave()
             time.sleep(TICK_SECONDS)
@@ -1921,7 +2023,7 @@ def client_version(settings: Settings) -> tuple[int, ...] | None:
     return None
 
 
-# --- 10. App set-up ---------------------------------------------------------------------------------------------------
+# --- 10. Command line -------------------------------------------------------------------------------------------------
 
 
 def server_connection() -> Any:
@@ -1932,11 +2034,6 @@ def server_connection() -> Any:
     if core.ask_server({"do": "status"}):
         raise Problem(f"the running server is in another container. To end it: python3 {core.SERVER_SCRIPT} stop")
     raise Problem(f"the server did not start: run python3 {core.SERVER_SCRIPT} to see why")
-
-
-def order_for(name: str, settings: Settings) -> Json:
-    environment = dict(settings.environment)
-    return {"do": name, "project": str(settings.project), "environment": environment, "script": settings.script}
 
 
 def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json]:
@@ -1950,9 +2047,6 @@ def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json
                 raise Problem(answer["error"])
             yield answer
     raise Problem("The server has stopped. Try again")
-
-
-# --- 11. Command line -------------------------------------------------------------------------------------------------
 
 
 def client_lacks_plugins() -> bool:
@@ -2019,28 +2113,28 @@ def with_buttons(event: HookEvent, notice: Notice) -> Notice:
 
 
 def serve_on_demand() -> NoReturn:
-    """Its stdin holds the sessions of the server before it, if that is who started it."""
-    inheritance = core.parse_object(sys.stdin.buffer.read())
+    """Its stdin holds the bequest of the server before it, if that is who started it."""
+    bequest = core.parse_object(sys.stdin.buffer.read())
     try:
         server = Server()
     except (Problem, OSError) as problem:
-        if not (inheritance and core.ask_server(inheritance)):  # a hook's server may have been quicker
-            core.log(f"the server cannot start: {problem}")
+        core.log(f"the server cannot start: {problem}")
         sys.exit(1)
     os.dup2(2, 1)  # closes the pipe on which the hook waits for us
-    run_logged(lambda: server.take_sessions(inheritance))
-    server.run(leaves_when_idle=True)
+    server.run(bequest, leaves_when_idle=True)
 
 
 def serve_in_foreground() -> NoReturn:
     settings = Settings(Path.cwd())
     server = Server()
-    server.note_settings(settings)
+    server.dispatcher.note_settings(settings)
     if settings.app:
         print(f"Listening to {settings.app}. Ctrl-C stops the server.", flush=True)
     else:
-        print(f"Links point to {server.page_for(Address.of(settings))}. Ctrl-C stops the server.", flush=True)
-    server.run(leaves_when_idle=False)
+        print(
+            f"Links point to {server.dispatcher.page_for(Address.of(settings))}. Ctrl-C stops the server.", flush=True
+        )
+    server.run({}, leaves_when_idle=False)
 
 
 def print_status(order: str) -> None:

@@ -51,7 +51,8 @@ START_LOCK = os.path.join(STATE_DIR, "start.lock")  # held while a server starts
 SOCKET_NAME = "server.sock"
 MAX_EVENT_BYTES = 16_000_000
 HAND_OFF_SECONDS = 1  # for the server to take an event that needs no answer
-START_SECONDS = 10  # for the server to start, or to say that it has a request
+FIRST_WORD_SECONDS = 2  # for the server to say that it has a request
+START_SECONDS = 10  # for the server to start
 RECONNECT_SECONDS = 5
 PROBE = b'{"hook_event_name": "Probe"}'  # from `doctor`
 ARGUMENTS_VARIABLE = "CLAUDE_NOTIFY_ARGUMENTS"  # Claude Code's command line, for the worker
@@ -145,6 +146,7 @@ def new_envelope(raw_event: bytes, fired: float, arguments: str, *, waits: bool 
         "umask": umask,
         "sandbox": sandbox_id(),
         "waits": waits,
+        "watches_keys": True,
     }
 
 
@@ -168,14 +170,22 @@ def connect_to_server() -> _socket.socket | None:
     return connection
 
 
-def spawn_server(script: str, pipes: dict[int, int]) -> None:
+def spawn_server(script: str, bequest: bytes = b"") -> None:
+    """Returns once it listens, or has failed to."""
     # Claude Code ends a hook together with all its descendants. The shell leaves at once, so the server is none.
     command = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *python_command(script), "--on-demand"]
     # It outlives the session, and must have none of its keys or proxies.
     environment = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", "TZ") if name in os.environ}
     environment["CLAUDE_CONFIG_DIR"] = CLAUDE_DIR
     environment["MALLOC_ARENA_MAX"] = "1"  # with glibc's heap for each thread, its memory creeps up for days
-    os.waitpid(spawn_detached(command, environment, pipes), 0)
+    (server_input, writer), (ready, server_output) = os.pipe(), os.pipe()
+    with open(writer, "wb") as pipe:
+        os.waitpid(spawn_detached(command, environment, {0: server_input, 1: server_output}), 0)
+        os.close(server_input)
+        os.close(server_output)
+        pipe.write(bequest)
+    select.select([ready], [], [], START_SECONDS)  # it closes its output when it is ready
+    os.close(ready)
 
 
 def start_server() -> _socket.socket | None:
@@ -189,11 +199,7 @@ def start_server() -> _socket.socket | None:
             fcntl.flock(start_lock, fcntl.LOCK_EX)
             if connection := connect_to_server():
                 return connection
-            ready, server_output = os.pipe()  # it closes once the server listens, or has failed to
-            spawn_server(SERVER_SCRIPT, {1: server_output})
-            os.close(server_output)
-            select.select([ready], [], [], START_SECONDS)
-            os.close(ready)
+            spawn_server(SERVER_SCRIPT)
     except OSError:
         return None
     return connect_to_server()
@@ -204,53 +210,73 @@ def write_line(line: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def next_line(connection: _socket.socket, unread: bytearray, seconds: float) -> bytes:
-    """The server's next line. Nothing if it has died, "work" if it is stuck, "gone" if our own reader has left."""
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    poll.register(1, 0)
-    while b"\n" not in unread:
-        ready = dict(poll.poll(seconds * 1000))
-        if not ready:
-            return b"work"
-        if ready.get(1) == select.POLLNVAL:  # macOS cannot poll a device
-            poll.unregister(1)
-        elif 1 in ready:
-            return b"gone"
-        elif data := connection.recv(1 << 16):
-            unread += data
-        else:
-            return b""
-    line = bytes(unread[: unread.index(b"\n")])
-    del unread[: len(line) + 1]
-    return line
+class Conversation:
+    """One exchange with the server."""
 
+    def __init__(self, connection: _socket.socket) -> None:
+        self._connection, self._unread = connection, bytearray()
+        self._terminal, self._keystroke = b"", 0.0  # a key pressed there ends the wait, even if the server is frozen
 
-def converse(connection: _socket.socket, envelope: dict[str, object], seconds: float) -> bytes:
-    """Hand the server an event and do as it says. Returns its last word, or nothing if it died first."""
-    payload = marshal.dumps(envelope, 4)  # `json` takes too long to import
-    sender = f'"protocol":{PROTOCOL},"version":"{__version__}","script":"{os.fsencode(SCRIPT).hex()}"'
-    unread, if_it_dies, is_request = bytearray(), b"", sys.argv[1:] != ["--bridge"]
-    try:
-        connection.settimeout(seconds)
-        connection.sendall(f'{{"do":"event",{sender},"size":{len(payload)}}}\n'.encode() + payload)
-        while True:
-            word, _, rest = next_line(connection, unread, seconds).partition(b" ")
-            if word == b"wait":
-                limit, token = rest.decode().split()
-                seconds = float(limit)
-                envelope["token"] = token  # with it, the next server finds our card
-            elif word == b"print":
-                write_line(rest)
-                if is_request:  # it has one answer, and must never be asked about again
-                    if_it_dies, seconds = b"printed", HAND_OFF_SECONDS
-                connection.sendall(b"ok\n")
-            else:
-                return if_it_dies if word in (b"", b"work") and if_it_dies else word
-    except OSError:
-        return if_it_dies
-    finally:
-        connection.close()
+    def _key_was_pressed(self) -> bool:
+        try:
+            return os.stat(self._terminal).st_atime > self._keystroke
+        except OSError:
+            return False
+
+    def _next_line(self, deadline: float) -> bytes:
+        """Nothing if the server has died, "work" if it is stuck, "gone" if our own reader has left."""
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        poll.register(1, 0)
+        while b"\n" not in self._unread:
+            if self._key_was_pressed():  # the server should see it too, and has a moment to say so
+                deadline = min(deadline, time.monotonic() + HAND_OFF_SECONDS)
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return b"work"
+            ready = dict(poll.poll(1000 * min(seconds, 0.5 if self._terminal else seconds)))
+            if ready.get(1) == select.POLLNVAL:  # macOS cannot poll a device
+                poll.unregister(1)
+            elif 1 in ready:
+                return b"gone"
+            elif ready and not (data := self._connection.recv(1 << 16)):
+                return b""
+            elif ready:
+                self._unread += data
+        line = bytes(self._unread[: self._unread.index(b"\n")])
+        del self._unread[: len(line) + 1]
+        return line
+
+    def run(self, envelope: dict[str, object], seconds: float) -> bytes:
+        """Hand the server an event and do as it says. Returns its last word, or nothing if it died first."""
+        payload = marshal.dumps(envelope, 4)  # `json` takes too long to import
+        sender = f'"protocol":{PROTOCOL},"version":"{__version__}","script":"{os.fsencode(SCRIPT).hex()}"'
+        header = f'{{"do":"event",{sender},"sandbox":"{envelope["sandbox"]}","size":{len(payload)}}}\n'
+        deadline, word, has_decided = time.monotonic() + seconds, b"", False
+        try:
+            self._connection.settimeout(seconds)
+            self._connection.sendall(header.encode() + payload)
+            while True:
+                word, _, rest = self._next_line(deadline).partition(b" ")
+                if word == b"wait":
+                    limit, token = rest.decode().split()
+                    deadline = time.monotonic() + float(limit)
+                    envelope["token"] = token  # with it, the next server finds our card
+                elif word == b"watch":
+                    keystroke, self._terminal = rest.split(maxsplit=1)
+                    self._keystroke = float(keystroke)
+                elif word == b"print":
+                    write_line(rest)
+                    if has_decided := rest.startswith(b'{"hookSpecificOutput"'):
+                        deadline = time.monotonic() + HAND_OFF_SECONDS
+                    self._connection.sendall(b"ok\n")
+                else:
+                    break
+        except OSError as error:
+            word = b"work" if isinstance(error, _socket.timeout) else b""
+        self._connection.close()
+        if has_decided and word != b"done":  # a request has one answer, and must never be asked about again
+            return b"printed"
+        return word
 
 
 def forward(envelope: dict[str, object], *, may_start: bool) -> bytes:
@@ -259,12 +285,12 @@ def forward(envelope: dict[str, object], *, may_start: bool) -> bytes:
         return b"work"
     connection = connect_to_server()
     if not may_start:
-        return converse(connection, envelope, HAND_OFF_SECONDS) if connection else b"work"
+        return Conversation(connection).run(envelope, HAND_OFF_SECONDS) if connection else b"work"
     for _ in range(10):
         connection = connection or start_server()
         if not connection:
             break
-        if word := converse(connection, envelope, START_SECONDS):
+        if word := Conversation(connection).run(envelope, FIRST_WORD_SECONDS):
             return word
         time.sleep(0.05)
         connection = connect_to_server()
@@ -346,11 +372,12 @@ import io
 import json
 import re
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import IO, TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 if TYPE_CHECKING:
@@ -891,9 +918,14 @@ def read_state(path: Path) -> Json:
 
 
 def write_state(path: Path, state: Json) -> None:
-    """Write JSON state. Errors are ignored: callers work without it."""
-    with contextlib.suppress(OSError), open_private(path, "wb") as file:
-        file.write(encode(state))
+    """Write JSON state, whole or not at all. Errors are ignored: callers work without it."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        with open_private(temporary, "wb") as file:
+            file.write(encode(state))
+        os.replace(temporary, path)
+    except OSError:
+        remove(temporary)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
@@ -910,14 +942,15 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
         raise Problem(f"{path} cannot be written: {error.strerror}") from None
 
 
-def claim_once(name: str, within: float = DAY) -> bool:
-    """Record that something happens now. True if it had not happened `within` the last seconds."""
+def claim_once(name: str, within: float = DAY, when: float | None = None) -> bool:
+    """Record that something happens now, or `when`. True if it had not happened `within` so many seconds of that."""
+    when = when or time.time()
     try:
         with open_private(MARKS / name, "ab") as file:
             lock(file)
-            is_first = not os.fstat(file.fileno()).st_size or age(MARKS / name) > within
+            is_first = not os.fstat(file.fileno()).st_size or abs(when - modified(MARKS / name)) > within
             file.truncate(1)
-            os.utime(MARKS / name)
+            os.utime(MARKS / name, (when, when))
             return is_first
     except OSError:
         return True  # on a full disk, two cards are better than none
@@ -1573,6 +1606,8 @@ class HookEvent(NamedTuple):
     settings: Settings
     fired: float
     arguments: str = ""  # Claude Code's command line
+    pid: int = 0  # Claude Code's
+    session_kind: SessionKind = SessionKind.MANUAL
     from_chat: bool = False  # whether a reply in the chat began this turn
     takes_replies: bool = False  # whether a server listens to the chat
     remarks: tuple[str, ...] = ()  # what the server wants its card to say
@@ -1613,28 +1648,26 @@ class HookEvent(NamedTuple):
 
     @property
     def client(self) -> Client:
-        pid = self.variable("CLAUDE_PID")
-        if pid.isdecimal() and len(pid) < 10:
-            return Client(int(pid), self.session)
-        return Client(0, self.session)
-
-    @property
-    def session_kind(self) -> SessionKind:
-        entry_point, attended = self.variable("CLAUDE_CODE_ENTRYPOINT"), self.variable("CLAUDE_CODE_SESSION_ATTENDED")
-        if entry_point == "cli" and self.variable("CLAUDE_JOB_DIR"):
-            return SessionKind.BACKGROUND
-        if entry_point in ("claude-vscode", "claude-desktop") or "--permission-prompt-tool" in self.arguments:
-            return SessionKind.HOST
-        if attended == "0" or (attended != "1" and entry_point.startswith("sdk")):
-            return SessionKind.HEADLESS
-        if entry_point:
-            return SessionKind.TERMINAL
-        return SessionKind.MANUAL
+        return Client(self.pid, self.session)
 
     @property
     def is_attended(self) -> bool:
         """Whether someone could answer a dialog at the desk."""
         return self.session_kind not in (SessionKind.HEADLESS, SessionKind.MANUAL)
+
+
+def kind_of_session(environment: Mapping[str, str], arguments: str) -> SessionKind:
+    entry_point = environment.get("CLAUDE_CODE_ENTRYPOINT", "")
+    attended = environment.get("CLAUDE_CODE_SESSION_ATTENDED")
+    if entry_point == "cli" and environment.get("CLAUDE_JOB_DIR"):
+        return SessionKind.BACKGROUND
+    if entry_point in ("claude-vscode", "claude-desktop") or "--permission-prompt-tool" in arguments:
+        return SessionKind.HOST
+    if attended == "0" or (attended != "1" and entry_point.startswith("sdk")):
+        return SessionKind.HEADLESS
+    if entry_point:
+        return SessionKind.TERMINAL
+    return SessionKind.MANUAL
 
 
 def parse_event(envelope: Json) -> HookEvent:
@@ -1652,13 +1685,17 @@ def parse_event(envelope: Json) -> HookEvent:
     environment = envelope["environment"]
     project = environment.get("CLAUDE_PROJECT_DIR") or string(fields.get("cwd")) or environment.get("PWD") or HOME
     event = HookEvent(fields, Settings(Path(project), environment, envelope["script"]), envelope["fired"])
+    if re.fullmatch("[0-9]{1,9}", event.variable("CLAUDE_PID")):
+        event = event._replace(pid=int(event.variable("CLAUDE_PID")))
     arguments = envelope["arguments"]
     if not arguments and event.client.pid and sys.platform == "darwin":
         # ps loses the quoting, so the line only shows which options are there.
         arguments = NEXT_ARGUMENT.join([LOST_ARGUMENT, *ask_ps(event.client.pid, "args").split()])
     # A `claude -p` that such a turn runs inherits the variable, but has another session id.
     from_chat = bool(event.session) and event.variable(REPLY_VARIABLE) == event.session
-    return event._replace(arguments=arguments, from_chat=from_chat)
+    return event._replace(
+        arguments=arguments, session_kind=kind_of_session(environment, arguments), from_chat=from_chat
+    )
 
 
 # --- 7. Watching ------------------------------------------------------------------------------------------------------
@@ -1681,12 +1718,12 @@ def find_terminal(pid: int) -> str:
 class Desk:
     """Is the user at the keyboard? A terminal's access time is its last keystroke."""
 
-    def __init__(self, event: HookEvent) -> None:
+    def __init__(self, event: HookEvent, delay: float | None = None) -> None:
         self._event = event
         self.delay = 0.0
         self.terminal = ""
         if event.is_attended and not event.from_chat:
-            self.delay = event.settings["NOTIFY_DELAY"]
+            self.delay = event.settings["NOTIFY_DELAY"] if delay is None else delay
         if event.is_attended and event.client.pid:
             self.terminal = find_terminal(event.client.pid)
         self._longest = Deadline(event.fired + LONGEST_HOLD * self.delay)
@@ -3399,7 +3436,7 @@ def note_health(destination: Destination, result: Delivery) -> None:
 # --- 14. Outbox -------------------------------------------------------------------------------------------------------
 
 OUTBOX = STATE / "outbox"
-OUTBOX_FORMAT = 4  # the earlier formats are the same, but for one kind of block and fields that have defaults
+OUTBOX_FORMAT = 4  # the earlier formats are the same, but for a kind of block and fields that have defaults
 MAX_OUTBOX = 500
 MESSAGES = STATE / "messages"  # an app's cards, each with its session, and the replies that were taken
 MAX_MESSAGES = 2000
@@ -3455,23 +3492,40 @@ class OutboxFile:
     Errors are ignored: on a full disk, a card is still sent from memory.
     """
 
+    _owned: ClassVar[weakref.WeakValueDictionary[int, OutboxFile]] = weakref.WeakValueDictionary()
+
     def __init__(self, path: Path, mode: str) -> None:
         self.path = path
         self._file: IO[bytes] | None = None
         self._has_content = False
+        self._open(mode)
+
+    @classmethod
+    def all_owned(cls) -> list[OutboxFile]:
+        """By this process."""
+        return [file for reference in cls._owned.valuerefs() if (file := reference())]
+
+    def _open(self, mode: str) -> None:
         with contextlib.suppress(OSError):
-            file = open_private(path, mode)
+            file = open_private(self.path, mode)
             if lock(file, wait="x" in mode):  # another process may be glancing at a file that we have just made
                 self._file = file
+                self._owned[id(self)] = self
             else:
                 file.close()
+
+    def restore(self) -> None:
+        """If the folder was deleted under us."""
+        if not self.path.exists() and (record := self.read()):
+            self._open("x+b")
+            self.write(encode(record))
 
     def read(self) -> Json:
         if not self._file:
             return {}
-        self._file.seek(0)
-        content = self._file.read()
-        self._has_content = bool(content)
+        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+        content = os.read(self._file.fileno(), os.fstat(self._file.fileno()).st_size)
+        self._has_content = self._has_content or bool(content)
         return parse_object(content)
 
     @property
@@ -3492,6 +3546,7 @@ class OutboxFile:
         if self._file:
             self._file.close()
         self._file = None
+        self._owned.pop(id(self), None)
 
     def discard(self) -> None:
         if self._file:
@@ -3580,7 +3635,7 @@ class OutboxEntry:
 class Sender:
     """The ordered queue of one destination. Its thread lives while there is something to send."""
 
-    def __init__(self, on_sent: Callable[[Destination, Delivery], None], *, outlasts_faults: bool) -> None:
+    def __init__(self, on_sent: Callable[[OutboxEntry, Delivery], None], *, outlasts_faults: bool) -> None:
         self.entries: list[OutboxEntry] = []
         self.failure: Delivery | None = None  # of the last attempt
         self.sending = threading.Lock()
@@ -3658,7 +3713,7 @@ class Sender:
             else:
                 continue
             if self.take_back(entry):
-                self._finish(entry, Delivery(Outcome.WITHDRAWN, why))
+                self._end(entry, Delivery(Outcome.WITHDRAWN, why))
 
     def _send(self, entry: OutboxEntry) -> None:
         try:
@@ -3672,7 +3727,7 @@ class Sender:
             entry.unanswered += 1
         is_final = entry.is_final(result)
         if is_final:
-            self._finish(entry, result)
+            self._end(entry, result)
         if not entry.destination.follows_up and self._tells_of_health(result, is_final):
             note_health(entry.destination, result)
         with self._changed:
@@ -3683,8 +3738,6 @@ class Sender:
                 self._speed_up(entry)
             elif result.outcome is not Outcome.WITHDRAWN:
                 self._back_off(entry, result)
-        if result.outcome is Outcome.SENT:
-            self._on_sent(entry.destination, result)
 
     def _tells_of_health(self, result: Delivery, is_final: bool) -> bool:
         if result.outcome is Outcome.DOWN:
@@ -3697,9 +3750,16 @@ class Sender:
             write_state(MESSAGES / digest(result.message_id), {"session": notice.session, "owner": destination.owner})
         if result.outcome is Outcome.SENT:
             claim_once(LAST_CARD)
+            self._on_sent(entry, result)
         if result.outcome is not Outcome.SENT or not destination.follows_up:
             log(f"{notice.session[:8]} {result.outcome.name.lower()}: {notice.title}. {result.detail}")
-        entry.finish(result)
+
+    def _end(self, entry: OutboxEntry, result: Delivery) -> None:
+        for step in (functools.partial(self._finish, entry), entry.finish):
+            try:
+                step(result)
+            except Exception as error:  # one bad entry must not end the thread that all the others need
+                log(f"a card's end was not recorded: {describe_error(error)}")
 
     def _speed_up(self, entry: OutboxEntry) -> None:
         self.failure, self._pause = None, FIRST_RETRY_SECONDS
@@ -3757,9 +3817,10 @@ def stored_entry(file: OutboxFile, record: Json, route: Destination) -> OutboxEn
 class Outbox:
     """A Sender for each destination, and the entries that other processes have left on disk."""
 
-    def __init__(self, on_sent: Callable[[Destination, Delivery], None] | None = None) -> None:
+    def __init__(self, on_sent: Callable[[OutboxEntry, Delivery], None] | None = None) -> None:
         """A worker has no `on_sent`. It leaves once a destination is broken, for a later event brings new settings."""
         self._on_sent = on_sent
+        self.go_on_holding: Callable[[OutboxEntry, Json, list[Settings]], None] | None = None  # else it waits until due
         self._senders: dict[Destination, Sender] = {}
         self._lock, self._adopting = threading.Lock(), threading.Lock()
 
@@ -3775,7 +3836,7 @@ class Outbox:
         with self._lock:
             self._senders = {other: sender for other, sender in self._senders.items() if sender.entries}
             if key not in self._senders:
-                on_sent = self._on_sent or (lambda destination, result: None)
+                on_sent = self._on_sent or (lambda entry, result: None)
                 self._senders[key] = Sender(on_sent, outlasts_faults=self._on_sent is not None)
             self._senders[key].add(entry)
 
@@ -3784,12 +3845,12 @@ class Outbox:
             if not only_after or ((failure := sender.failure) and failure.outcome is only_after):
                 sender.wake()
 
-    def adopt(self, candidates: list[Settings], pattern: str = "*.json") -> None:
+    def adopt(self, candidates: list[Settings], *, include_requests: bool = True) -> None:
         """Take up whatever these settings can deliver: files that nobody owns, and entries that are stuck."""
         with self._adopting:
             self._reroute(candidates)
-            owned = {entry.file.path for entry in self.entries() if entry.file}
-            paths = sorted(set(OUTBOX.glob(pattern)) - owned)
+            owned = {file.path for file in OutboxFile.all_owned()}
+            paths = sorted(set(OUTBOX.glob("*.json" if include_requests else "[!_]*.json")) - owned)
             for rank, path in enumerate(paths):
                 self._adopt_file(OutboxFile(path, "r+b"), candidates, is_surplus=rank < len(paths) - MAX_OUTBOX)
 
@@ -3814,7 +3875,11 @@ class Outbox:
             why = "from a full outbox" if is_surplus else f"after {duration(waited)} in the outbox"
             log(f"dropped {why}: {mapping(record.get('notice')).get('where', file.path.name)}")
         elif is_readable and (route := find_route(record, candidates, successors=True)):
-            self.add(stored_entry(file, record, route))
+            entry = stored_entry(file, record, route)
+            if self.go_on_holding and "hold" in record:
+                self.go_on_holding(entry, record, candidates)
+            else:
+                self.add(entry)
         else:
             file.close()
 
@@ -4416,11 +4481,11 @@ def watch_for(event: HookEvent) -> Watch:
 class PendingCard:
     """A card that is on disk, and waits until it is due."""
 
-    def __init__(self, event: HookEvent, plan: Plan, entry: OutboxEntry) -> None:
+    def __init__(self, event: HookEvent, plan: Plan, entry: OutboxEntry, delay: float | None = None) -> None:
         assert plan.notice
         self.event, self.plan, self.entry = event._replace(from_chat=plan.notice.awaited), plan, entry
         self.watch = watch_for(event)
-        self._desk = Desk(self.event)
+        self._desk = Desk(self.event, delay)
         self._longest = Deadline(event.fired + STILL_WORKING_SECONDS)
         self._quiet = Deadline(0)
         if event.is_attended and event.field("agent_id"):  # its dialog has only just appeared: give it a moment
@@ -4428,9 +4493,32 @@ class PendingCard:
         if not self.event.from_chat and event.session_kind is not SessionKind.HEADLESS:
             entry.watch = self.watch
         entry.notice = plan.notice._replace(key=entry.notice.key)
-        entry.fired, entry.project = event.fired, project_digest(event.settings)
         self.is_held = self._holds()
         self._store()
+
+    @classmethod
+    def resume(cls, entry: OutboxEntry, record: Json, candidates: list[Settings]) -> PendingCard:
+        """One that another process was holding. Raises LookupError if its record is damaged."""
+        hold = mapping(record["hold"])
+        own = [settings for settings in candidates if project_digest(settings) == entry.project]
+        pid, kind = int(number(hold["pid"])), SessionKind[string(hold["kind"])]
+        event = HookEvent(mapping(hold["event"]), (own or candidates)[0], entry.fired, pid=pid, session_kind=kind)
+        wants_summary = bool(hold["wants_summary"] and own and own[0].llm.mode != "none")
+        plan = Plan("it was held", entry.notice, Topic[string(hold["topic"])], wants_summary=wants_summary)
+        entry.is_backlog = False
+        card = cls(event, plan, entry, number(record["due"]) - entry.fired)
+        if isinstance(card.watch, DialogWatch):
+            card.watch.has_seen_dialog = True
+        return card
+
+    def _hold_record(self) -> Json:
+        """All that `resume` needs, and nothing that could hold a secret."""
+        event = self.event
+        names = ("hook_event_name", "session_id", "transcript_path", "prompt_id", "agent_id", "notification_type")
+        fields: Json = {name: event.field(name) for name in names}
+        fields["background_tasks"] = [{"type": task.get("type")} for task in running_tasks(event)]
+        plan = {"topic": self.plan.topic.name, "wants_summary": self.plan.wants_summary}
+        return {"event": fields, "pid": event.pid, "kind": event.session_kind.name, **plan}
 
     def _store(self) -> None:
         if not self.is_held:
@@ -4440,7 +4528,8 @@ class PendingCard:
         replaced_by = None
         if self.plan.topic in (Topic.REPORT, Topic.FAILURE):
             replaced_by = self.event.field("prompt_id") if self.event.from_chat else "any"
-        self.entry.store(held=True, replaced_by=replaced_by, due=self.event.fired + self._desk.delay)
+        due = self.event.fired + self._desk.delay
+        self.entry.store(held=True, replaced_by=replaced_by, due=due, hold=self._hold_record())
 
     def _is_still_working(self) -> bool:
         """A Stop is no end while another hook can send Claude back to work, or a teammate is about to wake it."""
@@ -4490,20 +4579,22 @@ class PendingCard:
         return True
 
 
-def caught_up_plan(event: HookEvent, plan: Plan, entry: OutboxEntry) -> Plan:
+def caught_up_plan(event: HookEvent, entry: OutboxEntry, on_stored: Callable[[], None]) -> Plan:
     """The event holds only the last text block. The blocks and thinking before it are worth a moment."""
     patience = Deadline(event.fired + CATCH_UP_SECONDS)
-    while plan.transcript_lags and event.is_attended and patience.left():
-        if plan.notice and not entry.file:  # what is owed is on disk before it waits
+    while True:
+        plan = plan_event(event)
+        if plan.notice and not entry.file:  # what is owed is on disk before anything else happens
             entry.notice, entry.file = plan.notice._replace(key=entry.notice.key), new_outbox_file(event.session)
             entry.store()
+        on_stored()
+        if not (plan.transcript_lags and event.is_attended and patience.left()):
+            return plan
         time.sleep(0.02)
-        plan = plan_event(event)
-    return plan
 
 
-def prepare_card(event: HookEvent) -> PendingCard | None:
-    """The card that an event calls for, if any."""
+def prepare_card(event: HookEvent, on_stored: Callable[[], None] = lambda: None) -> PendingCard | None:
+    """The card that an event calls for, if any. After `on_stored`, this process can die without losing it."""
     if event.name == "SessionEnd" and event.field("reason") in LEAVING_REASONS:
         withdraw_held_cards(event.session, lambda record: True)
     if not event.settings.destination:
@@ -4512,8 +4603,9 @@ def prepare_card(event: HookEvent) -> PendingCard | None:
     if event.name == "PermissionRequest":
         claim_once(dialog_mark(event.session))
     entry = OutboxEntry(Notice("", "", "", "", "", []), event.settings.destination)
-    plan = caught_up_plan(event, plan_event(event), entry)
-    if plan.notice and not claim_once(f"seen-{plan.identity}", plan.same_within):
+    entry.fired, entry.project = event.fired, project_digest(event.settings)
+    plan = caught_up_plan(event, entry, on_stored)
+    if plan.notice and not claim_once(f"seen-{plan.identity}", plan.same_within, event.fired):
         plan = Plan("it already has one")
     if not plan.notice:
         if entry.file:
@@ -4524,7 +4616,6 @@ def prepare_card(event: HookEvent) -> PendingCard | None:
         withdraw_held_cards(
             event.session, lambda record: record.get("replaced_by") in ("any", event.field("prompt_id"))
         )
-    entry.file = entry.file or new_outbox_file(event.session)
     log(f"card: {plan.reason}", event)
     return PendingCard(event, plan, entry)
 

@@ -463,7 +463,7 @@ def test_a_card_lists_what_was_edited_and_what_auto_mode_refused(plan, project):
     ],
 )
 def test_kinds_of_session(home, variables, arguments, kind):
-    assert hook_event({}, variables)._replace(arguments=arguments).session_kind is cn.SessionKind[kind]
+    assert cn.kind_of_session(variables, arguments) is cn.SessionKind[kind]
 
 
 def test_a_line_of_any_length_that_is_appended_is_never_held_whole(tmp_path, monkeypatch):

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Peer, Requests, order_for
-from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, Problem, Settings
+from callback_server import Peer, Requests, order_for, settings_in
+from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, OutboxEntry, Problem, Settings
 from claude_notify_bot.cards.pages import Menus, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
+from claude_notify_bot.cards.request_view import ChatView
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.bridge import Bridge
@@ -32,7 +33,7 @@ class Bot:
 
     def __init__(self, outbox: Outbox, requests: Requests) -> None:
         sessions = Sessions(outbox)
-        requests.chat_view = RequestCard
+        requests.chat_view = ChatView
         self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
         self._chats: dict[tuple[str, str], Chat] = {}
         self._lock = threading.Lock()
@@ -58,30 +59,25 @@ class Bot:
         if settings.app:
             self._chat_for(settings.app, Owner(settings.app, settings))
 
-    def note_sent(self, destination: Destination, result: Delivery) -> None:
+    def note_sent(self, entry: OutboxEntry, result: Delivery) -> None:
+        destination = entry.destination
         if chat := self._chats.get((destination.url, destination.app_id)):
             chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
             if not destination.follows_up:
                 chat.note_chat(destination, result.chat_id)
 
-    def send_when_due(self, card: core.PendingCard) -> None:
+    def note_card(self, card: core.PendingCard) -> None:
         entry, session = card.entry, self.state.sessions.find(card.event.session)
-        question = None
-        if session and card.event.takes_replies and card.plan.topic is not core.Topic.DIALOG:
+        if session and card.plan.topic is not core.Topic.DIALOG:
             session.last_answer = entry.notice
             if card.plan.topic is core.Topic.QUESTION:
                 session.add_question(question := Question(entry.notice, card.watch))
                 entry.on_end = functools.partial(session.note_question_card, question, entry)
-        if not card.hold():
-            return
-        book = None
-        if card.event.takes_replies:
-            entry.notice, book = with_earlier_pages(entry.notice, self.state.menus, entry.destination)
-        if question:
-            question.notice, question.book = entry.notice, book
-        self.state.outbox.add(entry)
 
-    def in_context(self, event: HookEvent, umask: int) -> HookEvent:
+    def finish_card(self, card: core.PendingCard) -> None:
+        card.entry.notice = with_earlier_pages(card.entry.notice, self.state.menus, card.entry.destination)[0]
+
+    def note_event(self, event: HookEvent, umask: int) -> HookEvent:
         """The event, with what only the server knows about it."""
         event = event._replace(takes_replies=bool(event.settings.app))
         if not event.session:
@@ -131,13 +127,14 @@ class Bot:
             "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
         }
 
-    def for_successor(self) -> Json:
+    def bequest(self) -> Json:
         return {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
 
-    def inherit(self, session_id: str, fields: Json, settings: Settings) -> None:
-        launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
-        session = self.state.sessions.add(session_id, launch, settings)
-        session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
+    def inherit(self, sessions: Json) -> None:
+        for session_id, fields in sessions.items():
+            launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
+            session = self.state.sessions.add(session_id, launch, settings_in(fields))
+            session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
 
     def has_replies(self) -> bool:
         """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
@@ -157,7 +154,7 @@ class Bot:
         core.prune(FILES, FILE_SECONDS, 2000)
         core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
-    def say_last_words(self) -> None:
+    def give_up(self) -> None:
         for session in self.state.sessions.all():
             for reply in list(session.replies):
                 reply.say_last_words()

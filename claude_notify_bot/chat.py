@@ -11,10 +11,10 @@ from enum import Enum, auto
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import CLICK_SECONDS, Form, Request, missing_answers, run_logged, same, start_thread
+from callback_server import Form, run_logged, same, start_thread
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
-from claude_notify_bot.cards.controls import new_card, toast
-from claude_notify_bot.cards.request import RequestCard
+from claude_notify_bot.cards.controls import toast
+from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.commands import Order, State
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
@@ -28,34 +28,6 @@ CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when i
 def heard_file(app: Destination) -> Path:
     """It exists once a message has come over the app's long connection."""
     return core.STATE / f"heard-{core.digest(app.url, app.app_id)}"
-
-
-def answer_click(request: Request, value: Json, form: Form) -> Json:
-    """The response to a press on its card in the chat."""
-    card = request.card
-    assert isinstance(card, RequestCard)
-    lang, verdict = request.verdict.lang, request.verdict
-    request.note_click()
-    action = next((action for action in verdict.actions if action.value == value.get("action")), None)
-    if verdict.ending:
-        return {**toast("warning", verdict.describe()), **new_card(request.closed_notice(verdict.ending))}
-    if value.get("reveal"):
-        card.start_over(reveal=True)
-        return new_card(card.notice())
-    if "page" in value:
-        card.turn_to(int(core.number(value["page"])))
-        return new_card(card.notice())
-    if not action or (action.approves and not card.can_be_approved()):
-        return {**toast("error", say(lang, "not_offered")), **new_card(card.notice())}
-    if warning := missing_answers(request.event.fields, action, form, lang):
-        return toast("warning", warning)
-    if request.decide(action, form, CLICK_SECONDS):
-        response = toast("success", f"✓ {verdict.actions[action]}")
-    else:
-        response = toast("warning", verdict.describe())
-    if verdict.ending:
-        response.update(new_card(request.closed_notice(verdict.ending)))
-    return response
 
 
 def clicked(action: Json) -> tuple[Json, Form]:
@@ -139,19 +111,19 @@ class Chat:
         menu, verdict = self._state.menus.find(string(value.get("menu"))), requests.verdict(token)
         app = None
         if menu:
-            app = menu.app
+            app = core.fingerprint(menu.app)
         elif verdict:
-            app = verdict.destination
+            app = verdict.app
         owner = self._owner(open_id)
-        is_test_press = app is not None and app == self.trial and bool(open_id) and open_id == app.owner
+        is_test_press = menu is not None and menu.app == self.trial and bool(open_id) and open_id == menu.app.owner
         # A request for the page is no app's, so its token is worth nothing here.
-        if not is_test_press and not (owner and (app is None or owner.has(app))):
+        if not is_test_press and not (owner and (app in (None, core.fingerprint(owner.app)))):
             core.log("ignored a click that is not the owner's")
             return toast("error", say(self.lang, "not_owner"))
         if menu:
             return menu.press(value)
-        if (request := requests.find(token)) and request.card:
-            return answer_click(request, value, form)
+        if request := requests.find(token):
+            return view_of(request).click(value, form)
         if verdict and verdict.ending:
             return toast("warning", verdict.describe())
         return toast("warning", say(self.lang, "card_lost" if "menu" in value else "not_here", core.host_name()))

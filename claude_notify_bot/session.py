@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -9,7 +10,6 @@ from collections import deque
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import NEVER
 from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, Settings, mappings, string
 from claude_notify_bot.cards.pages import Book
 from claude_notify_bot.claude.bridge import Bridge
@@ -27,7 +27,7 @@ MAX_QUESTIONS = 5
 class Question:
     """A card that asks for a reply, and turns grey once it has one."""
 
-    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "", shown_at: float = NEVER) -> None:
+    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "", shown_at: float = math.inf) -> None:
         self.notice, self.watch, self.message_id, self.shown_at = notice, watch, message_id, shown_at
         self.is_answered = False
         self.book: Book | None = None

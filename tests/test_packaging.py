@@ -54,8 +54,8 @@ def test_from_dotfiles_with_the_example_settings(bare_box, feishu, place, module
 
 def chat_works(box, app):
     box.configure(**app.settings, NOTIFY_LANG="en")
-    hook = box.ask(box.request(command="in the chat"))
-    app.click(app.card_with("in the chat"), "Approve")
+    hook = box.ask(box.request(command="make it"))
+    app.click(app.card_with("make it"), "Approve")
     assert decision(hook) == {"behavior": "allow"}
     assert "ModBridge" in (box.plugin / "hooks/register.js").read_text()
 

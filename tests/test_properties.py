@@ -129,7 +129,9 @@ def notices(raw_event):
     if event.name == "PermissionRequest":
         cn.RequestWatch(event)
         yield server.with_links(event, "http://127.0.0.1:1", "t")
-        request = SimpleNamespace(event=event, verdict=server.Verdict(event, None), token="t", form_key="k")
+        request = SimpleNamespace(
+            event=event, verdict=server.Verdict("en", server.offered_actions(event.fields, "en"), ""), token="t"
+        )
         server.request_page(request, server.Action.ALLOW, {})
         card = RequestCard(event, "t")
         card.start_over(reveal=True)

@@ -5,6 +5,9 @@ import re
 
 import pytest
 
+import callback_server as server
+import claude_notify as cn
+from claude_notify_bot.wording import WORDING
 from sandbox import BOT, MODULES, REPOSITORY
 
 
@@ -97,3 +100,12 @@ def test_a_wrong_import_would_be_found():
 
 def test_no_file_of_the_bot_has_more_than_500_lines():
     assert [path.name for path in SOURCES[2:] if path.read_bytes().count(b"\n") > 500] == []
+
+
+def test_every_key_that_is_said_has_its_wording():
+    known = [server.WORDING, cn.WORDING, {**server.WORDING, **WORDING}]
+    missing = []
+    for index, path in enumerate(SOURCES):
+        calls = re.findall(r"""(core\.)?\bsay\(\s*[\w.]+,\s+["'](\w+)["']""", path.read_text(encoding="utf-8"))
+        missing += [key for is_core, key in calls if key not in known[1 if is_core else min(index, 2)]]
+    assert missing == []

@@ -14,7 +14,7 @@ from callback_server import CONFIRM_SECONDS, Action, Request, Requests, start_th
 from claude_notify import Deadline, Json, Notice, Outbox, OutboxEntry, Problem, plain, string
 from claude_notify_bot.cards.controls import callback_button, new_card, toast
 from claude_notify_bot.cards.pages import Book, Menus, paginate, with_earlier_pages
-from claude_notify_bot.cards.request import RequestCard
+from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.cards.status import Activity, Row, status_notes, status_pages, status_rows
 from claude_notify_bot.commands.diff import Changes
 from claude_notify_bot.courier import COMMAND, Courier
@@ -138,7 +138,7 @@ class Order:
             if value.get("stop"):
                 start_thread(lambda: tell(self._stop_row(row)))
             elif row.session and (waiting := state.requests.of_session(row.session.id)):
-                waiting[0].summon()
+                view_of(waiting[0]).summon()
             elif row.session and row.session.last_answer:
                 tell(with_earlier_pages(row.session.last_answer, state.menus, app)[0])
             else:
@@ -243,7 +243,7 @@ class Order:
         if not questions:
             deny = functools.partial(decide, Action.DENY, "reason")
             self._offer("words_decide_nothing", [(say(lang, "deny_with_words"), deny)])
-        elif isinstance(request.card, RequestCard) and request.card.can_be_approved():
+        elif view_of(request).card.can_be_approved():
             receipt = say(lang, "answered_with", session.name if session else "Claude")
             self._in_thread(decide, Action.ALLOW, "text0", receipt)
         else:
@@ -251,7 +251,7 @@ class Order:
 
     def _pass_to(self, session: Session) -> None:
         for request in self._state.requests.of_session(session.id):
-            if request.message_id and len(core.questions_of(request.event.fields)) == 1:
+            if view_of(request).message_id and len(core.questions_of(request.event.fields)) == 1:
                 self._answer_request(request)
                 return
         self._state.courier.submit(session, self._reply)
@@ -260,14 +260,14 @@ class Order:
         def is_asked(row: Row) -> bool:
             """Words cannot answer a question that was not in the chat when they were written."""
             if row.request:
-                return row.activity is Activity.ANSWER and row.request.shown_at < self._reply.written
+                return row.activity is Activity.ANSWER and view_of(row.request).shown_at < self._reply.written
             if row.session and row.activity is Activity.REPLY:
                 return all(question.shown_at < self._reply.written for question in row.session.questions)
             return False
 
         rows = self._rows()
         waiting = [row for row in rows if is_asked(row)]
-        if any(row.activity is Activity.APPROVAL and row.request and row.request.message_id for row in rows):
+        if any(row.activity is Activity.APPROVAL and row.request and view_of(row.request).message_id for row in rows):
             waiting = []  # a "yes" may be meant for that card, and must not reach another session
         if len(waiting) == 1 and waiting[0].request:
             self._answer_request(waiting[0].request)
@@ -279,7 +279,7 @@ class Order:
     def _pass_words(self) -> None:
         quoted = self._reply.message.quoted
         for request in self._state.requests.waiting():
-            if request.message_id in quoted and self._owner.has(request.verdict.destination):
+            if self._owner.has(request.view.destination) and view_of(request).message_id in quoted:
                 self._answer_request(request)
                 return
         if session := self._quoted_session():

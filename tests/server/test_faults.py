@@ -87,6 +87,15 @@ def test_retries_back_off_and_end_only_after_a_day(home, monkeypatch):
     assert "dropped after a day" in cn.LOG_FILE.read_text()
 
 
+def test_a_sender_goes_on_after_an_error_at_a_cards_end(home, feishu, monkeypatch):
+    monkeypatch.setattr(cn.Sender, "_finish", lambda *_: 1 / 0)
+    outbox = cn.Outbox()
+    for headline in ("Claude 1", "Claude 2"):
+        outbox.add(cn.OutboxEntry(cn.Notice("en", "red", headline, "", "", []), cn.Destination(feishu.url)))
+    until(lambda: not outbox.entries())
+    assert len(feishu.messages) == 2
+
+
 def test_a_send_that_works_wakes_the_connection(box, app):
     module = box.folder / "claude_notify_bot/feishu/link.py"
     module.write_text(module.read_text().replace("self._needed.wait(pause * ", "self._needed.wait(9999 * "))

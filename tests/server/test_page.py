@@ -126,9 +126,18 @@ def test_an_open_page_outlives_a_server_that_is_killed(box, card, hook, number):
     box.settle()
     os.kill(old := box.status()["pid"], number)
     until(lambda: box.status().get("pid", old) != old and box.status()["pages"])
-    assert "请再确认一次" in page.submit().text
-    press(card, "allow")
+    assert "✓" in page.submit().text
     assert decision(hook) == {"behavior": "allow"}
+
+
+def test_an_outcome_outlives_the_server(box, card, hook):
+    done = press(card, "deny", reason="not with API_KEY=Zq8xZq8x12")
+    decision(hook)
+    box.kill()
+    box.fire(box.turn("Done."))
+    assert "not with API_KEY=***" in Browser().open(done.url).text
+    assert "拒绝运行" in Browser().open(card.link("allow")).text
+    assert box.files_holding("Zq8xZq8x12") == box.files_holding(card.link("allow")[-32:]) == []
 
 
 def test_a_chat_requests_token_opens_no_page(box, feishu, app, card):

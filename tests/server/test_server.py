@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from fake_app import APP_ID, OWNER, ChatMessage
-from sandbox import HEADLESS, INTERACTIVE, Desk, copy_product, decision, set_constants
+from sandbox import HEADLESS, INTERACTIVE, Desk, copy_product, decision, keeps_waiting, set_constants
 from stand_in import until
 
 
@@ -43,14 +43,29 @@ def test_it_stays_while_something_is_owed(box, feishu):
     assert stays(box)
 
 
-def test_it_leaves_when_its_state_folder_is_deleted(box, app):
-    box.fire(box.turn())
-    old, link = box.status()["pid"], app.link()
-    shutil.rmtree(box.folder / "state", ignore_errors=True)
-    box.fire(box.turn("Second?"))
-    until(lambda: not link.open and old not in box.processes())
-    assert "Second?" in app.wait(2).text
-    assert box.status()
+@pytest.mark.parametrize(
+    "gone", ["state", "state/server.sock", "the copy that started it", "state, and another starts"]
+)
+def test_a_held_card_is_still_sent_when_files_are_deleted_under_the_server(box, app, gone):
+    desk, folder = Desk(box), box.folder
+    if "copy" in gone:
+        (folder := box.root / "vendored").mkdir()
+        copy_product(box.folder, folder)
+    if "another" in gone:
+        box.tune(TICK_SECONDS=2)
+    box.run(["python3", folder / "claude_notify.py"], desk.env, box.turn("Held?"))
+    until(lambda: box.outbox)
+    box.settle()
+    path = folder if "copy" in gone else box.folder / gone.split(",")[0]
+    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    if "another" in gone:
+        box.fire(box.event("SessionEnd", session_id="other"))
+    time.sleep(1)
+    until(lambda: box.outbox and box.processes() == [box.status().get("pid")])
+    desk.last_key(999)
+    assert "Held?" in app.wait().text
+    box.settle()
+    assert len(app.messages) == 1
 
 
 def test_in_the_foreground_there_is_only_one(box, feishu):
@@ -61,12 +76,65 @@ def test_in_the_foreground_there_is_only_one(box, feishu):
     assert server.wait(30) == 0
 
 
-def test_a_frozen_server_holds_up_no_hook_and_loses_no_card(box, feishu):
-    box.tune(START_SECONDS=1, HAND_OFF_SECONDS=0.3)
+@pytest.mark.parametrize("content", ["small", "large" * 100_000], ids=["small", "large"])
+def test_a_frozen_server_holds_up_no_hook_and_each_event_gets_one_card(box, feishu, content):
+    box.tune(FIRST_WORD_SECONDS=0.5, HAND_OFF_SECONDS=0.3, START_SECONDS=100)
     box.fire(box.turn("Done."))
-    os.kill(box.status()["pid"], signal.SIGSTOP)
+    os.kill(pid := box.status()["pid"], signal.SIGSTOP)
     box.fire(box.turn(), wait=False)
+    assert decision(box.ask(box.request("Write", content=content) | {"session_id": "other"})) is None
+    feishu.wait(2)
+    time.sleep(2.1)  # after which an equal request would be a new one
+    os.kill(pid, signal.SIGCONT)
+    box.settle()
+    assert len(feishu.messages) == 2
+
+
+def test_a_keystroke_frees_a_subagents_dialog_from_a_frozen_server(box, feishu):
+    desk = Desk(box)
+    desk.last_key(999)
+    hook = box.ask(box.request(command="make") | {"agent_id": "a1"}, desk.env)
+    feishu.wait()
+    os.kill(box.status()["pid"], signal.SIGSTOP)
+    assert keeps_waiting(hook)
+    desk.last_key(0)
+    assert decision(hook) is None
+
+
+def test_a_stop_hook_is_let_go_only_once_its_card_is_on_disk(box, feishu):
+    box.tune(LET_GO_SECONDS=30)
+    box.fire(box.turn("Done."))
+    pid, feishu.down = box.status()["pid"], True
+    event = box.turn("An answer. " * 50_000 + "\n\nShall I go on?")
+    box.run(["sh", "-c", f"{box.command()[2]}; kill -9 {pid}"], stdin=event)
+    feishu.down = False
+    box.fire(box.turn("Done."))
     assert "Shall I go on?" in feishu.wait().text
+
+
+def test_a_held_card_is_held_by_the_next_server_too(box, feishu):
+    box.configure(NOTIFY_DELAY=0, STOP_NOTIFY_AFTER=0)
+    desk = Desk(box)
+    desk.status("busy")  # as when another hook sends Claude back to work
+    box.fire(box.turn("All done."), desk.env)
+    box.kill()
+    box.fire(box.event("SessionEnd", session_id="other"))
+    assert stays(box)
+    assert feishu.messages == []
+    desk.status("idle")
+    assert "All done." in feishu.wait().text
+
+
+@pytest.mark.isolated
+def test_a_newer_hook_in_another_container_does_not_end_the_server(box, feishu):
+    box.fire(box.turn("Done."))
+    pid = box.status()["pid"]
+    (folder := box.root / "newer").mkdir()
+    copy_product(box.folder, folder)
+    set_constants(folder, {"__version__": "0.10.0"})
+    box.run(["unshare", "-m", "python3", folder / "claude_notify.py"], stdin=box.turn())
+    feishu.wait()
+    assert box.status()["pid"] == pid
 
 
 @pytest.mark.isolated
