@@ -965,7 +965,7 @@ class Requests:
 
     def forget(self, request: Request) -> None:
         self._by_token.pop(request.token, None)
-        core.prune(VERDICTS, core.DAY, MAX_VERDICTS)
+        core.prune(VERDICTS, 2 * core.DAY, MAX_VERDICTS)
 
 
 # --- 6. Web page ------------------------------------------------------------------------------------------------------

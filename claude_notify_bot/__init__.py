@@ -21,7 +21,7 @@ from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands import State
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.feishu.files import FILE_SECONDS, FILES
-from claude_notify_bot.reply import Owner
+from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import QUESTIONS, Question
 from claude_notify_bot.sessions import MAX_SESSIONS, Sessions
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app

@@ -18,7 +18,8 @@ from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.commands import Order, State
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
-from claude_notify_bot.reply import Owner, Reply, text_notice
+from claude_notify_bot.owner import Owner
+from claude_notify_bot.reply import Reply, text_notice
 from claude_notify_bot.wording import say
 
 LATE_SECONDS = 600  # an older message is reported, not run

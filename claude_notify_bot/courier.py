@@ -13,9 +13,10 @@ from callback_server import start_thread, wait_until
 from claude_notify import Block, BlockKind, Deadline, Json, Problem, mapping, note, string
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
-from claude_notify_bot.claude.clients import open_clients, running_tool
+from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch, mode_for_run, obstacle
 from claude_notify_bot.claude.run import Run
+from claude_notify_bot.claude.transcripts import running_tool, tasks_of_turn
 from claude_notify_bot.reply import Reply
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
@@ -60,22 +61,6 @@ def output_block(text: object) -> list[Block]:
         return []
     without_colours = re.sub(r"\x1b\[[0-9;]*m", "", string(text)[-3 * core.MAX_BODY_BYTES :])
     return [Block(BlockKind.MARKDOWN, core.mask(without_colours), limit=5000)]
-
-
-def tasks_of_turn(transcript: Path) -> dict[str, bool]:
-    """The background tasks that the last turn began, and whether each is a command that was cut off in mid-run."""
-    tasks = {}
-    for line in core.lines_backwards(transcript, 4 * core.CALL_SEARCH_BYTES, lambda head: b'"user"' in head):
-        is_result = core.is_tool_result(line[: core.HEAD_BYTES])
-        if is_result and not re.search(rb'"backgroundTaskId"|"async_launched"', line):
-            continue
-        entry = core.parse_object(line)
-        if core.starts_turn(entry):
-            break
-        result = mapping(entry.get("toolUseResult"))
-        if task_id := string(result.get("backgroundTaskId") or result.get("agentId")):
-            tasks[task_id] = bool(result.get("backgroundedByTurnAbort"))
-    return tasks
 
 
 class Courier:

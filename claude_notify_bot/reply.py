@@ -5,35 +5,18 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import claude_notify as core
-from claude_notify import Block, Destination, Notice, Outbox, OutboxEntry, Problem, Settings
+from claude_notify import Block, Notice, Outbox, OutboxEntry, Problem
 from claude_notify_bot.feishu.files import download
 from claude_notify_bot.feishu.messages import Incoming
+from claude_notify_bot.owner import Owner
 from claude_notify_bot.wording import say
 
 
 def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:
     """A short word of ours in answer to the owner, which no mute holds back."""
     return Notice(lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, session=session, awaited=True)
-
-
-class Owner(NamedTuple):
-    """Someone whom an app obeys, and the settings that said so."""
-
-    app: Destination
-    settings: Settings
-
-    def has(self, app: Destination | None) -> bool:
-        return app is not None and core.fingerprint(app) == core.fingerprint(self.app)
-
-    def current(self) -> Owner | None:
-        """With today's settings. None once the app or its owner is out of .env, whatever a session remembers."""
-        settings = self.settings.reread()
-        if any(map(self.has, settings.destinations)):
-            return self._replace(settings=settings)
-        return None
 
 
 class Reply:

@@ -14,9 +14,10 @@ from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry,
 from claude_notify_bot.cards.pages import Book
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.channel import Channel
-from claude_notify_bot.claude.clients import open_clients, turn_is_over
+from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.run import Run
+from claude_notify_bot.claude.transcripts import turn_is_over
 from claude_notify_bot.reply import Reply
 from claude_notify_bot.wording import say
 

@@ -11,7 +11,7 @@ from claude_notify import Deadline, HookEvent, Outbox, Settings, mapping
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.clients import likely_transcript, open_clients
 from claude_notify_bot.claude.launch import Launch, recorded_mode
-from claude_notify_bot.reply import Owner
+from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import Session
 
 MAX_SESSIONS = 200

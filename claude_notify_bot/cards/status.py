@@ -12,8 +12,9 @@ from callback_server import Request, Requests, button_rows
 from claude_notify import Json, Notice, Outbox, Settings, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.pages import PAGE_SLACK_BYTES, size_on_card
-from claude_notify_bot.claude.clients import likely_transcript, open_clients, running_tool
-from claude_notify_bot.reply import Owner
+from claude_notify_bot.claude.clients import likely_transcript, open_clients
+from claude_notify_bot.claude.transcripts import running_tool
+from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
 from claude_notify_bot.wording import say

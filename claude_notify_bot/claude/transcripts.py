@@ -1,0 +1,80 @@
+"""What a transcript tells of a session's work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import claude_notify as core
+from claude_notify import mapping, string
+
+
+def turn_is_over(transcript: Path) -> bool:
+    for entry in map(core.parse_object, core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation)):
+        if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
+            return True
+        if entry.get("type") in ("user", "assistant"):
+            break
+    return False
+
+
+def running_tool(transcript: Path) -> str:
+    """The name of the last call, if it has no result yet."""
+    finished = b""
+
+    def wanted(head: bytes) -> bool:
+        nonlocal finished
+        if core.is_tool_result(head):
+            finished += head
+        return core.is_conversation(head) and (b'"assistant"' in head or b'"user"' in head)
+
+    for entry in map(core.parse_object, core.lines_backwards(transcript, 4 * core.BLOCK_BYTES, wanted)):
+        calls = core.content_blocks(entry, "tool_use")
+        open_calls = [call for call in calls if core.encode_text(string(call.get("id"))) not in finished]
+        if open_calls:
+            return string(open_calls[0].get("name"))
+        if core.is_reply(entry) or core.starts_turn(entry):
+            break
+    return ""
+
+
+def tasks_of_turn(transcript: Path) -> dict[str, bool]:
+    """The background tasks that the last turn began, and whether each is a command that was cut off in mid-run."""
+    tasks = {}
+    for line in core.lines_backwards(transcript, 4 * core.CALL_SEARCH_BYTES, lambda head: b'"user"' in head):
+        is_result = core.is_tool_result(line[: core.HEAD_BYTES])
+        if is_result and not re.search(rb'"backgroundTaskId"|"async_launched"', line):
+            continue
+        entry = core.parse_object(line)
+        if core.starts_turn(entry):
+            break
+        result = mapping(entry.get("toolUseResult"))
+        if task_id := string(result.get("backgroundTaskId") or result.get("agentId")):
+            tasks[task_id] = bool(result.get("backgroundedByTurnAbort"))
+    return tasks
+
+
+def written_by_claude(transcript: Path) -> dict[str, set[str]]:
+    """For each file that the session or its subagents wrote or edited, the words that they put there."""
+    written: dict[str, set[str]] = {}
+    for path in [transcript, *core.subagent_folder(transcript).glob("*.jsonl")]:
+        for line in core.lines_backwards(path, wanted=core.is_conversation):
+            entry = core.parse_object(line) if b'"file_path"' in line else {}
+            for call in core.content_blocks(entry, "tool_use"):
+                arguments = mapping(call.get("input"))
+                if call.get("name") in core.EDITING_TOOLS:
+                    name = os.path.realpath(os.path.join(string(entry.get("cwd")), string(arguments.get("file_path"))))
+                    text = string(arguments.get("content") or arguments.get("new_string"))
+                    written.setdefault(name, set()).update(re.findall(r"\w+", text))
+    return written
+
+
+def began_at(transcript: Path) -> float:
+    with contextlib.suppress(OSError), open(transcript, "rb") as file:
+        for line in file:
+            if written := core.stamp(core.parse_object(line)):
+                return written
+    return time.time()
