@@ -2118,7 +2118,8 @@ def serve_on_demand() -> NoReturn:
     try:
         server = Server()
     except (Problem, OSError) as problem:
-        core.log(f"the server cannot start: {problem}")
+        if not (bequest and core.ask_server(bequest)):  # a hook's server may have been quicker
+            core.log(f"the server cannot start: {problem}")
         sys.exit(1)
     os.dup2(2, 1)  # closes the pipe on which the hook waits for us
     server.run(bequest, leaves_when_idle=True)

@@ -3004,6 +3004,7 @@ class Block(NamedTuple):
     language: str = ""
     folded: bool = False
     limit: int = MAX_BODY_BYTES  # characters
+    controls: tuple[Json, ...] = ()  # buttons that belong to it
 
     @property
     def is_cut(self) -> bool:
@@ -3084,7 +3085,7 @@ def block_elements(block: Block, tables: int) -> list[Json]:
         return [{"tag": "collapsible_panel", "expanded": False, "header": header, "elements": [element]}]
     if block.label:
         return [{"tag": "markdown", "content": f"**{block.label}**"}, element]
-    return [element]
+    return [element, *block.controls]
 
 
 def card_message(notice: Notice) -> Json:
@@ -3642,7 +3643,7 @@ class Sender:
         self.thread: threading.Thread | None = None
         self._on_sent, self._outlasts_faults = on_sent, outlasts_faults
         self._changed = threading.Condition()
-        self._current: OutboxEntry | None = None
+        self.current: OutboxEntry | None = None
         self._resume_at = self._backlog_at = self._failing_since = 0.0
         self._pause = FIRST_RETRY_SECONDS
 
@@ -3663,7 +3664,7 @@ class Sender:
 
     def take_back(self, entry: OutboxEntry) -> bool:
         with self._changed:
-            if entry is self._current or entry not in self.entries:
+            if entry is self.current or entry not in self.entries:
                 return False
             self.entries.remove(entry)
             self._changed.notify()
@@ -3683,10 +3684,10 @@ class Sender:
             mute_left, now = muted_until() - time.time(), time.monotonic()
             times = {entry: self._earliest(entry, mute_left) for entry in self.entries}
             ready = [entry for entry, earliest in times.items() if earliest <= now]
-            self._current = min(ready, key=lambda each: (each.refusals, each.is_backlog, each.fired), default=None)
+            self.current = min(ready, key=lambda each: (each.refusals, each.is_backlog, each.fired), default=None)
             if times and not ready:
                 self._changed.wait(min(times.values()) - now)
-            return self._current
+            return self.current
 
     def _run(self) -> None:
         while True:
@@ -3731,7 +3732,7 @@ class Sender:
         if not entry.destination.follows_up and self._tells_of_health(result, is_final):
             note_health(entry.destination, result)
         with self._changed:
-            self._current = None
+            self.current = None
             if is_final:
                 self.entries.remove(entry)
             if result.outcome is Outcome.SENT:

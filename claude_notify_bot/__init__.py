@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Peer, Requests, order_for, settings_in
+from callback_server import Peer, Requests, order_for, settings_in, wait_until
 from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, OutboxEntry, Problem, Settings
-from claude_notify_bot.cards.pages import Menus, with_earlier_pages
+from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.request_view import ChatView
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
@@ -18,12 +17,12 @@ from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
-from claude_notify_bot.commands import State
+from claude_notify_bot.commands.message import CHOICES, Choices, Services
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.feishu.files import FILE_SECONDS, FILES
 from claude_notify_bot.owner import Owner
-from claude_notify_bot.session import QUESTIONS, Question
-from claude_notify_bot.sessions import MAX_SESSIONS, Sessions
+from claude_notify_bot.questions import Questions
+from claude_notify_bot.sessions import MAX_SESSIONS, RECORDS
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
 from claude_notify_bot.trial import Trial, await_link
 
@@ -32,9 +31,11 @@ class Bot:
     """All that the server knows of the chat."""
 
     def __init__(self, outbox: Outbox, requests: Requests) -> None:
-        sessions = Sessions(outbox)
         requests.chat_view = ChatView
-        self.state = State(outbox, requests, sessions, Courier(sessions), Menus())
+        self._questions = Questions(outbox)
+        self._courier = Courier(requests, self._questions)
+        self._sessions = self._courier.sessions
+        self._services = Services(outbox, requests, self._sessions, self._courier, Choices())
         self._chats: dict[tuple[str, str], Chat] = {}
         self._lock = threading.Lock()
 
@@ -43,7 +44,7 @@ class Bot:
         with self._lock:
             is_new = (app.url, app.app_id) not in self._chats
             if is_new:
-                self._chats[app.url, app.app_id] = Chat(app, self.state)
+                self._chats[app.url, app.app_id] = Chat(app, self._services)
             chat = self._chats[app.url, app.app_id]
             if owner:
                 chat.add_owner(owner)
@@ -56,66 +57,85 @@ class Bot:
         return chat
 
     def note_settings(self, settings: Settings) -> None:
-        if settings.app:
-            self._chat_for(settings.app, Owner(settings.app, settings))
+        if app := settings.app:
+            self._questions.apps[core.fingerprint(app)] = app
+            self._chat_for(app, Owner(app, settings))
 
-    def note_sent(self, entry: OutboxEntry, result: Delivery) -> None:
-        destination = entry.destination
-        if chat := self._chats.get((destination.url, destination.app_id)):
-            chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
-            if not destination.follows_up:
-                chat.note_chat(destination, result.chat_id)
-
-    def note_card(self, card: core.PendingCard) -> None:
-        entry, session = card.entry, self.state.sessions.find(card.event.session)
-        if session and card.plan.topic is not core.Topic.DIALOG:
-            session.last_answer = entry.notice
-            if card.plan.topic is core.Topic.QUESTION:
-                session.add_question(question := Question(entry.notice, card.watch))
-                entry.on_end = functools.partial(session.note_question_card, question, entry)
-
-    def finish_card(self, card: core.PendingCard) -> None:
-        card.entry.notice = with_earlier_pages(card.entry.notice, self.state.menus, card.entry.destination)[0]
+    # Events, and their cards.
 
     def note_event(self, event: HookEvent, umask: int) -> HookEvent:
-        """The event, with what only the server knows about it."""
+        """Returns the event with what only the bot knows about it."""
         event = event._replace(takes_replies=bool(event.settings.app))
         if not event.session:
             return event
-        session = self.state.sessions.note_event(event, umask)
+        session = self._sessions.note_event(event, umask)
         event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
-        if event.name in ("Stop", "StopFailure") and not session.bridge:  # which would tell of the turn's end
-            session.is_chat_turn = False
+        if event.name in ("Stop", "StopFailure"):
+            event = event._replace(remarks=session.take_remarks())
+            session.note_turn_end(has_failed=event.name == "StopFailure")
         return event
 
+    def note_card(self, card: core.PendingCard) -> None:
+        """Before it is held."""
+        if card.plan.topic is core.Topic.QUESTION:
+            self._questions.add(card.entry, card.watch)
+
+    def finish_card(self, card: core.PendingCard) -> None:
+        """It is due."""
+        entry = card.entry
+        entry.notice = with_earlier_pages(entry.notice, entry.destination)
+        if entry.notice.controls:
+            entry.store()
+
     def after_event(self, event: HookEvent) -> None:
-        if session := self.state.sessions.find(event.session):
-            session.close_answered_questions()
+        """What need not hold its card up."""
+        if session := self._sessions.find(event.session):
+            self._courier.learn_title(session, again=event.name == "Stop")
+            self._questions.close_answered(session.id)
+            self._questions.store(session.id)
             if event.name == "SessionEnd" and (bridge := session.bridge):  # its process may go on with another
                 threading.Timer(1, bridge.send, [{"do": "report"}]).start()
 
+    def note_sent(self, entry: OutboxEntry, result: Delivery) -> None:
+        destination = entry.destination
+        if not (chat := self._chats.get((destination.url, destination.app_id))):
+            return
+        chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
+        if not destination.follows_up:
+            chat.note_chat(destination, result.chat_id)
+            if session := self._sessions.find(entry.notice.session):
+                session.note_card()
+                self._questions.note_sent(entry.notice, result)
+
+    # The mod.
+
     def serve_bridge(self, event: HookEvent, peer: Peer, umask: int) -> None:
         bridge = Bridge(peer, event, umask)
-        self.state.sessions.add_bridge(bridge)
+        self._sessions.add_bridge(bridge)
         bridge.send({"do": "report"})
         peer.wait_until_gone()
-        self.state.sessions.remove_bridge(bridge)
+        self._sessions.remove_bridge(bridge)
 
     def note_report(self, report: HookEvent) -> None:
-        session = self.state.sessions.note_report(report)
-        if session and session.questions and report.field("about") == "turn.start":
-            threading.Timer(core.CATCH_UP_SECONDS, session.close_answered_questions).start()
+        session = self._sessions.note_report(report)
+        if session and report.field("about") == "turn.start" and self._questions.asked_at(session.id):
+            # By then the transcript tells who began the turn.
+            threading.Timer(core.CATCH_UP_SECONDS, self._questions.close_answered, [session.id]).start()
+
+    # Orders, and the server's lifetime.
 
     def obey(self, order: Json, settings: Settings, peer: Peer) -> Json:
         """An order from `setup`, `doctor` or `status`."""
         if order["do"] == "sessions":
-            self.state.sessions.await_bridges()
-            rows = status_rows(self.state.sessions, self.state.requests, None)
-            return {"text": status_text(rows, status_notes(self.state.outbox, settings.lang), settings.lang)}
+            wait_until(lambda: not self._sessions.bridges_are_due(), core.RECONNECT_SECONDS + 1)
+            rows = status_rows(self._courier, self._services.requests, None)
+            return {"text": status_text(rows, status_notes(self._services.outbox, settings.lang), settings.lang)}
         if order["do"] == "try_app":
             app = Destination(*order["app"])._replace(network=settings.network)
-            Trial(peer, self._chat_for(app, None), self.state, settings).run(app)
+            Trial(peer, self._chat_for(app, None), self._services.outbox, settings).run(app)
         elif settings.app:
+            if order.get("is_new_app"):
+                self._sessions.expect_bridges()
             await_link(self._chat_for(settings.app, Owner(settings.app, settings)).link)
         return {}
 
@@ -124,45 +144,49 @@ class Bot:
             links = [chat.link for chat in self._chats.values()]
         return {
             "apps": {link.app.app_id: {"up": link.connected, "problem": link.problem} for link in links},
-            "bridges": [bridge.session for bridge in self.state.sessions.bridges()],
+            "bridges": [bridge.conversation for bridge in self._sessions.bridges()],
         }
 
     def bequest(self) -> Json:
-        return {each.id: each.for_successor() for each in self.state.sessions.all() if not each.is_new}
+        sessions = [each for each in self._sessions.all() if each.launch.environment is not None and not each.is_new]
+        return {each.id: {**each.launch._asdict(), "has_ended": each.has_ended} for each in sessions}
 
     def inherit(self, sessions: Json) -> None:
         for session_id, fields in sessions.items():
             launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
-            session = self.state.sessions.add(session_id, launch, settings_in(fields))
-            session.is_attended, session.has_ended = bool(fields.get("is_attended")), bool(fields.get("has_ended"))
+            if "app" not in fields and (app := settings_in(fields).app):  # 0.3.0 kept no records
+                launch = launch._replace(app=core.fingerprint(app))
+            session = self._sessions.add(session_id, launch)
+            session.inherit(launch)
+            if fields.get("has_ended"):
+                session.note_exit(launch.pid)
 
     def has_replies(self) -> bool:
-        """A successor could take over neither those that are queued nor a run's turn, so an upgrade waits for them."""
-        return any(session.replies for session in self.state.sessions.all())
+        return any(session.has_work for session in self._sessions.all())
 
     def is_needed(self) -> bool:
-        return any(each.channel or each.replies for each in self.state.sessions.all())
+        return self.has_replies() or bool(self._courier.runs())
 
     def tidy(self) -> None:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.close_if_idle()
-            session.close_answered_questions()
+        for run in self._courier.runs():
+            run.close_if_idle()
+        self._questions.tidy()
+        self._courier.watch_modes()
         with self._lock:
             for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
                 self._chats.pop(key).close()
         core.prune(FILES, FILE_SECONDS, 2000)
-        core.prune(QUESTIONS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
+        core.prune(BOOKS, core.CARD_SECONDS, MAX_BOOKS)
+        core.prune(CHOICES, core.DAY, 100)
+        core.prune(RECORDS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
     def give_up(self) -> None:
-        for session in self.state.sessions.all():
-            for reply in list(session.replies):
-                reply.say_last_words()
+        for session in self._sessions.all():
+            session.give_up()
 
     def leave(self) -> None:
-        for session in self.state.sessions.all():
-            if session.run:
-                session.run.leave_running()
+        for run in self._courier.runs():
+            run.leave_running()
 
     # What the commands need, in their own process.
 

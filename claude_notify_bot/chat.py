@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import queue
 import re
+import time
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import Form, run_logged, same, start_thread
+from callback_server import Ending, Form, Request, same, start_thread
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
 from claude_notify_bot.cards.controls import toast
 from claude_notify_bot.cards.request_view import view_of
-from claude_notify_bot.commands import Order, State
+from claude_notify_bot.commands import PRESSES, carry_out, command_in
+from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
+from claude_notify_bot.inbox import Inbox
 from claude_notify_bot.owner import Owner
-from claude_notify_bot.reply import Reply, text_notice
+from claude_notify_bot.reply import Reply, Voice, text_notice
 from claude_notify_bot.wording import say
 
+CATCH_UP_RETRY_SECONDS = 1.0
 LATE_SECONDS = 600  # an older message is reported, not run
 CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard
 
@@ -36,6 +38,8 @@ def clicked(action: Json) -> tuple[Json, Form]:
     words = string(action.get("name")).split("_")
     value = mapping(action.get("value")) or dict(zip(words[::2], words[1::2]))
     form = {"anyway": ["1"]} if "anyway" in value else {}
+    if "words" in value:
+        form["reason"] = [string(value["words"])]
     for field, given in mapping(action.get("form_value")).items():
         if field.startswith("q") and isinstance(given, str):  # a multiple choice may come as JSON in a string
             given = re.findall("[0-9]+", given)
@@ -57,23 +61,24 @@ class Claim(Enum):
 class Chat:
     """One app's long connection. Only an owner is obeyed."""
 
-    def __init__(self, app: Destination, state: State) -> None:
+    def __init__(self, app: Destination, services: Services) -> None:
         self.link = Link(app, self._handle, self._on_connect)
         self.lang = "zh"
         self.trial: Destination | None = None  # an app that `setup` is trying out, and has not saved yet
         self.pairing_code = ""
         self._owners: dict[str, Owner] = {}  # by source, since a project may name another owner
-        self._state = state
+        self.test_press: Callable[[], Json] = dict  # answers the press on that app's test card
+        self._services = services
         self._replies: weakref.WeakValueDictionary[str, Reply] = weakref.WeakValueDictionary()  # that can be recalled
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inbox = Inbox(lambda reply: carry_out(MessageHandler(reply, services)), self._must_wait)
 
     def start(self) -> None:
-        start_thread(self._work_through_inbox)
+        start_thread(self._inbox.work)
         self.link.start()
 
     def close(self) -> None:
         self.link.close()
-        self._inbox.put(None)
+        self._inbox.close()
 
     def add_owner(self, owner: Owner) -> None:
         self._owners = {**self._owners, owner.app.source: owner}
@@ -89,12 +94,8 @@ class Chat:
                 return current
         return None
 
-    def _work_through_inbox(self) -> None:
-        while job := self._inbox.get():
-            run_logged(job)
-
     def _handle(self, payload: Json) -> Json | None:
-        """In the link's thread, so nothing here waits for the network."""
+        """But for a click, this runs in the link's thread, so nothing here waits for the network."""
         kind, event = mapping(payload.get("header")).get("event_type"), mapping(payload.get("event"))
         sender = mapping(event.get("sender"))
         if kind == "card.action.trigger":
@@ -108,26 +109,30 @@ class Chat:
 
     def _take_click(self, open_id: str, action: Json) -> Json:
         value, form = clicked(action)
-        token, requests = string(value.get("id")), self._state.requests
-        menu, verdict = self._state.menus.find(string(value.get("menu"))), requests.verdict(token)
-        app = None
-        if menu:
-            app = core.fingerprint(menu.app)
-        elif verdict:
-            app = verdict.app
-        owner = self._owner(open_id)
-        is_test_press = menu is not None and menu.app == self.trial and bool(open_id) and open_id == menu.app.owner
+        if value.get("do") == "test" and self.trial and open_id and open_id == self.trial.owner:
+            return self.test_press()
+        token, requests = string(value.get("id")), self._services.requests
+        owner, verdict = self._owner(open_id), requests.verdict(token) if token else None
         # A request for the page is no app's, so its token is worth nothing here.
-        if not is_test_press and not (owner and (app in (None, core.fingerprint(owner.app)))):
+        if not owner or (verdict and verdict.app != core.fingerprint(owner.app)):
             core.log("ignored a click that is not the owner's")
             return toast("error", say(self.lang, "not_owner"))
-        if menu:
-            return menu.press(value)
-        if request := requests.find(token):
-            return view_of(request).click(value, form)
-        if verdict and verdict.ending:
+        if verdict and (request := requests.find(token)):
+            return self._click_on(request, value, form)
+        if verdict:
             return toast("warning", verdict.describe())
-        return toast("warning", say(self.lang, "card_lost" if "menu" in value else "not_here", core.host_name()))
+        if press := PRESSES.get(string(value.get("do"))):
+            return press(owner, self._services, value)
+        return toast("warning", say(self.lang, "not_here" if token else "card_lost", core.host_name()))
+
+    def _click_on(self, request: Request, value: Json, form: Form) -> Json:
+        session = self._services.sessions.find(request.event.session)
+        turn_ends, was_open = session.turn_ends if session else 0, request.verdict.is_open
+        response = view_of(request).click(value, form)
+        has_written = value.get("words") and was_open and request.verdict.ending is Ending.ANSWERED
+        if session and has_written and not request.event.field("agent_id"):
+            session.note_words_from_chat(turn_ends)
+        return response
 
     def _claim(self, message_id: str) -> Claim:
         """On disk, since Feishu may deliver a message again to the server after us."""
@@ -145,7 +150,7 @@ class Chat:
         self._claim(message.id)
         self.pairing_code, self.trial = "", self.trial._replace(owner=open_id)
         notice = text_notice(self.lang, say(self.lang, "paired"))
-        self._state.outbox.add(OutboxEntry(notice, self.trial._replace(reply_to=message.id)))
+        self._services.outbox.add(OutboxEntry(notice, self.trial._replace(reply_to=message.id)))
 
     def _take_message(self, open_id: str, fields: Json) -> None:
         message = read_message(fields)
@@ -159,35 +164,33 @@ class Chat:
             return
         if (claim := self._claim(message.id)) is Claim.REPEATED:
             return
-        delay = self.link.now() - message.sent if message.sent else 0
-        reply = self._replies[message.id] = Reply(message, owner, self._state.outbox, delay)
+        message = message._replace(sent=message.sent or self.link.now())
+        delay, voice = self.link.now() - message.sent, Voice(message.id, owner, self._services.outbox)
+        reply = self._replies[message.id] = Reply(message, owner, voice, delay)
         if claim is Claim.UNRECORDED:
             reply.refuse(say(reply.lang, "unrecorded"))
         elif delay > LATE_SECONDS:
             reply.refuse(say(reply.lang, "arrived_late", core.duration(delay)))
         else:
-            reply.if_we_die(say(reply.lang, "not_run", say(reply.lang, "interrupted")))
-            self._inbox.put(functools.partial(self._obey, reply))
+            reply.expect_no_run()
+            self._inbox.put(reply)
 
-    def _obey(self, reply: Reply) -> None:
-        self._state.sessions.await_bridges()
+    def _must_wait(self, reply: Reply) -> bool:
+        """A quick reply can overtake Feishu's answer to our send, which is what names the card."""
+        if self._services.sessions.bridges_are_due():
+            return True
         quoted = reply.message.quoted
-        quotes_unknown_card = any(not (core.MESSAGES / core.digest(each)).exists() for each in quoted)
-        is_plain_answer = not quoted and not reply.text.startswith("/")
-        if quotes_unknown_card or is_plain_answer:
-            # A quick reply can overtake Feishu's answer to the send, which is what names the card.
-            for sender in self._state.outbox.senders(reply.owner.app.app_id):
-                if sender.sending.acquire(timeout=core.REQUEST_SECONDS):
-                    sender.sending.release()
-        if reply.is_withdrawn:
-            reply.conclude_quietly()
-        else:
-            Order(reply, self._state).carry_out()
+        is_known = all((core.MESSAGES / core.digest(each)).exists() for each in quoted) if quoted else False
+        if is_known or (not quoted and command_in(reply.text)[0]):
+            return False
+        sending = [sender.current for sender in self._services.outbox.senders(reply.owner.app.app_id)]
+        return any(entry and entry.notice.session and entry.attempted_at < reply.received for entry in sending)
 
     def _take_recall(self, message_id: str) -> None:
         self._claim(message_id)  # in case the message itself comes after this
+        self._services.choices.drop(message_id)
         if reply := self._replies.get(message_id):
-            reply.is_withdrawn = True
+            reply.withdraw()
 
     def note_chat(self, app: Destination, chat_id: str) -> None:
         """Feishu names the owner's chat in its answer to each send."""
@@ -196,10 +199,27 @@ class Chat:
             core.write_state(path, {"chat_id": chat_id, "heard": self.link.now() - 5})
 
     def _on_connect(self) -> None:
-        self._state.outbox.wake()
+        self._services.outbox.wake()
         for owner in {core.fingerprint(owner.app): owner for owner in self._owners.values()}.values():
             if chat := core.read_state(CHATS / core.fingerprint(owner.app)):
-                start_thread(self._catch_up, owner, chat)
+                self._inbox.note_catching_up(+1)
+                start_thread(self._keep_catching_up, owner, chat)
+
+    def _keep_catching_up(self, owner: Owner, chat: Json) -> None:
+        """A few tries, since each costs an API call. The next connection asks for the same time again."""
+        try:
+            for attempt in range(7):
+                try:
+                    self._catch_up(owner, chat)
+                    return
+                except (Problem, OSError) as problem:
+                    why = str(problem)
+                    time.sleep(CATCH_UP_RETRY_SECONDS * 2**attempt)
+            lang = owner.settings.lang
+            core.log(f"cannot fetch missed messages: {why}")
+            self._services.outbox.add(OutboxEntry(text_notice(lang, say(lang, "cannot_catch_up", why)), owner.app))
+        finally:
+            self._inbox.note_catching_up(-1)
 
     def _catch_up(self, owner: Owner, chat: Json) -> None:
         """Take what was sent while nobody listened. Those that were heard before have been claimed."""
@@ -211,8 +231,6 @@ class Chat:
         except MissingScope as problem:
             if not chat.get("knows_of_scope"):
                 core.write_state(CHATS / core.fingerprint(app), {**chat, "knows_of_scope": True})
-                self._state.outbox.add(OutboxEntry(text_notice(lang, say(lang, "cannot_catch_up", problem)), app))
-        except (Problem, OSError) as problem:
-            core.log(f"cannot fetch missed messages: {problem}")
+                self._services.outbox.add(OutboxEntry(text_notice(lang, say(lang, "cannot_catch_up", problem)), app))
         else:
             core.write_state(CHATS / core.fingerprint(app), {**chat, "heard": now - 5})

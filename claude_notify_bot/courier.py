@@ -1,59 +1,35 @@
-"""Takes the owner's words into a session, and stops it."""
+"""Does for a session all that waits or could fail: takes the owner's words to it, and stops it."""
 
 from __future__ import annotations
 
 import os
-import queue
 import re
+import threading
 import time
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import start_thread, wait_until
-from claude_notify import Block, BlockKind, Deadline, Json, Problem, mapping, note, string
-from claude_notify_bot.claude.bridge import Bridge
+from callback_server import Requests, run_logged, start_thread, wait_until
+from claude_notify import Block, BlockKind, Json, Problem, mapping, note, string
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.clients import open_clients
-from claude_notify_bot.claude.launch import Launch, mode_for_run, obstacle
+from claude_notify_bot.claude.launch import Launch, launch_for_run
 from claude_notify_bot.claude.run import Run
-from claude_notify_bot.claude.transcripts import running_tool, tasks_of_turn
-from claude_notify_bot.reply import Reply
-from claude_notify_bot.session import Session
+from claude_notify_bot.claude.transcripts import running_tool, tasks_of_turn, turn_is_over
+from claude_notify_bot.feishu.files import download
+from claude_notify_bot.questions import Questions
+from claude_notify_bot.reply import Errand, Fate, Reply
+from claude_notify_bot.session import Session, Sighting
 from claude_notify_bot.sessions import Sessions
 from claude_notify_bot.wording import say
 
-MAX_QUEUED_REPLIES = 20
-RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits
 REPORT_SECONDS = 3  # for a run's own hook to take up the report of its turn
 STOP_SECONDS = 1.5
-COMMAND = r"(?s)/(?P<name>[A-Za-z][\w:-]*)(?:\s+(?P<arguments>.*))?"
 
 
 def as_plain_prompt(text: str) -> str:
     """Claude Code takes no prompt that begins with a slash, so a leading path is set as code."""
     return re.sub(r"^/[!-_a-~]*", lambda path: f"`{path[0]}`", text)
-
-
-def command_in(prompt: str, channel: Channel, lang: str) -> tuple[str, str, bool]:
-    """Its name, its arguments, and whether it is the user's own; no name for words that only begin with a path."""
-    if not (found := re.fullmatch(COMMAND, prompt, re.ASCII)):
-        return "", "", False
-    name, commands = found["name"], channel.commands()
-    if name in commands:
-        return name, found["arguments"] or "", commands[name]
-    if os.path.exists(f"/{name}"):
-        return "", "", False
-    raise Problem(say(lang, "no_such_command", name))
-
-
-def result_of(answer: Json, lang: str) -> Json:
-    """Raises Problem if Claude Code declined the order."""
-    result = mapping(answer.get("result"))
-    if drop := string(result.get("drop")):
-        raise Problem(say(lang, "not_taken", core.short_line(drop, 200)))
-    if "error" in answer:
-        raise Problem(say(lang, "declined", core.short_line(str(answer["error"]), 300)))
-    return result
 
 
 def output_block(text: object) -> list[Block]:
@@ -63,203 +39,214 @@ def output_block(text: object) -> list[Block]:
     return [Block(BlockKind.MARKDOWN, core.mask(without_colours), limit=5000)]
 
 
+def fate_of(answer: Json, lang: str) -> tuple[Fate, str]:
+    """What a channel's answer to a prompt means, and why, if it did not enter."""
+    if answer.get("is_lost"):
+        return Fate.LOST, say(lang, "bridge_lost")
+    if answer.get("has_moved"):
+        return Fate.MOVED, ""
+    if answer.get("was_cancelled"):
+        return Fate.CANCELLED, ""
+    if drop := string(mapping(answer.get("result")).get("drop")):
+        return Fate.DECLINED, say(lang, "not_taken", core.short_line(drop, 200))
+    if "error" in answer:
+        return Fate.DECLINED, say(lang, "declined", core.short_line(str(answer["error"]), 300))
+    return Fate.ENTERED, ""
+
+
+def run_arguments(session: Session, mode: str) -> list[str]:
+    if not session.is_new:
+        return ["--resume", session.id, "--permission-mode", mode]
+    if parent := session.parent:
+        return ["--resume", parent.id, "--fork-session", "--session-id", session.id, "--permission-mode", mode]
+    return ["--session-id", session.id]
+
+
+def own_clients(session: Session, records: list[Json]) -> list[Json]:
+    """The running Claude Codes that have it open, our own run among them."""
+    pid = session.launch.pid
+    return [each for each in records if each.get("sessionId", session.id if each["pid"] == pid else "") == session.id]
+
+
 class Courier:
-    """Takes the owner's replies into their sessions, each session's in order."""
+    """Every session's `World`."""
 
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
+    def __init__(self, requests: Requests, questions: Questions) -> None:
+        self.sessions = Sessions(self)
+        self._requests, self._questions = requests, questions
+        self._ticking: set[Session] = set()
+        self._runs: dict[Run, str] = {}  # each with its session's id, also while it starts or lingers
+        self._lock = threading.Lock()
 
-    def submit(self, session: Session, reply: Reply) -> None:
-        reply.session = session.id
-        with session.lock:
-            if (ahead := len(session.replies)) >= MAX_QUEUED_REPLIES:
-                reply.refuse(say(reply.lang, "too_many", ahead))
-                return
-            reply.if_we_die(say(reply.lang, "not_run", say(reply.lang, "interrupted")))
-            if ahead:
-                self._say_queued(session, reply)
-            else:
-                start_thread(self._work_through, session)
-            session.replies.append(reply)
+    def now(self) -> float:
+        return time.time()
 
-    def start_session(self, model: Session, reply: Reply) -> None:
-        """A new one in the project of `model`, as a plain `claude` there would be."""
-        session = self._new_session(model, model.launch._replace(options=[], folder=str(model.settings.project)))
-        session.title = reply.text
-        self.submit(session, reply)
+    def runs(self) -> list[Run]:
+        with self._lock:
+            self._runs = {run: session_id for run, session_id in self._runs.items() if run.process.poll() is None}
+            return list(self._runs)
 
-    def _new_session(self, model: Session, launch: Launch) -> Session:
-        import uuid
+    def _is_our_run(self, pid: int) -> bool:
+        try:
+            return os.getsid(pid) in [run.process.pid for run in list(self._runs)]
+        except OSError:
+            return False
 
-        session_id = str(uuid.uuid4())
-        transcript = str(model.transcript.with_name(f"{session_id}.jsonl"))
-        session = self._sessions.add(session_id, launch._replace(transcript=transcript, pid=0), model.settings)
-        session.is_new = True
-        return session
+    def _is_open(self, session: Session, records: list[Json]) -> bool:
+        """For a session that none of Claude Code's records names."""
+        launch = session.launch
+        # After a restart, its process id may be another program's.
+        if session.has_ended or launch.environment is None or any(each["pid"] == launch.pid for each in records):
+            return False
+        if launch.pid:
+            return core.is_alive(launch.pid) and not self._is_our_run(launch.pid)
+        return launch.is_attended and time.time() < launch.as_of + core.DAY  # its process cannot be traced
 
-    def _say_queued(self, session: Session, reply: Reply) -> None:
-        if not reply.has_receipt:
-            reply.tell(say(reply.lang, "queued", session.name))
+    def sight(self, session: Session, records: list[Json] | None = None) -> Sighting:
+        records = open_clients() if records is None else records
+        own = own_clients(session, records)
+        statuses = [each.get("status") for each in own if not self._is_our_run(each["pid"])]
+        has_request = any(not each.event.field("agent_id") for each in self._requests.of_session(session.id))
+        has_left = session.has_ended and session.launch.is_attended
+        return Sighting(
+            is_open=bool(statuses) or self._is_open(session, records),
+            is_in_turn="busy" in statuses and not session.bridge and not turn_is_over(session.transcript),
+            is_busy="busy" in statuses,
+            is_in_dialog="waiting" in statuses or has_request,
+            is_asking=not has_left and bool(self._questions.asked_at(session.id)),
+            since=max((core.number(each.get("statusUpdatedAt")) / 1000 for each in own), default=0),
+        )
 
-    def _work_through(self, session: Session) -> None:
+    def watch_modes(self) -> None:
+        """A terminal that goes on without its bridge can change its mode unseen."""
+        unseen = [each for each in self.sessions.all() if each.launch.mode_is_live and each.launch.is_attended]
+        unseen = [each for each in unseen if not (each.bridge or each.run)]
+        records = open_clients() if unseen else []
+        for session in unseen:
+            if any(not self._is_our_run(each["pid"]) for each in own_clients(session, records)):
+                session.lose_sight_of_mode()
+
+    def learn_title(self, session: Session, *, again: bool = False) -> None:
+        if again or not session.title:
+            session.note_title(core.short_line(core.session_title(session.transcript), 40))
+
+    def has_prompt_since(self, session: Session, when: float) -> bool:
+        prompt = core.last_prompt(session.transcript, when, time.time())
+        return prompt is not None and prompt.time > when
+
+    def note_change(self, session: Session) -> None:
+        self.sessions.store(session)
+        with self._lock:
+            if session.has_work and session not in self._ticking:
+                self._ticking.add(session)
+                start_thread(self._keep_ticking, session)
+
+    def _keep_ticking(self, session: Session) -> None:
         while True:
-            with session.lock:
-                reply = session.replies[0]
-            try:
-                self._see_through(session, reply)
-            except Exception as error:
-                reply.refuse(error)
-            with session.lock:
-                session.replies.popleft()
-                if not session.replies:
+            time.sleep(core.POLL_SECONDS)
+            run_logged(session.tick)
+            with self._lock:
+                if not session.has_work:
+                    self._ticking.discard(session)
                     return
 
-    def _wait_until_free(self, session: Session, reply: Reply) -> None:
-        patience = Deadline(time.time() + core.DAY)
-        while session.is_busy() and not reply.is_withdrawn:
-            if not patience.left():
-                raise Problem(say(reply.lang, "still_busy"))
-            if time.time() > session.last_turn_end + RECEIPT_SECONDS:  # a turn outlasts its card by moments
-                self._say_queued(session, reply)
-            session.changed.wait(2 * core.POLL_SECONDS)
-            session.changed.clear()
+    def fetch(self, session: Session, reply: Reply) -> None:
+        def fetch_files() -> None:
+            paths: list[Path] = []
+            try:
+                for attachment in reply.message.attachments:
+                    paths.append(download(reply.owner.app, attachment, reply.lang))
+            except Exception as error:  # it runs whole, or not at all
+                for path in paths:
+                    core.remove(path)
+                reply.refuse(error)
+            lines = "\n".join(f"Attached: {path}" for path in paths)
+            session.note_prompt(reply, "\n\n".join(filter(None, [reply.text, lines])))
 
-    def _see_through(self, session: Session, reply: Reply) -> None:
-        prompt = "" if reply.is_withdrawn else reply.prompt()
-        if not session.current_fork():
-            self._wait_until_free(session, reply)
-        if session.bridge and not reply.is_withdrawn:  # in case the terminal has moved to another conversation
-            session.bridge.ask({"do": "report"}, 2)
-            self._wait_until_free(session, reply)
-        if seconds := session.parting.left():  # or a terminal that is closing would count as one without the mod
-            wait_until(lambda: session.bridge or not session.is_open(open_clients()), seconds)
-        if reply.is_withdrawn:
-            reply.conclude_quietly()
-        elif not reply.owner.current():
-            raise Problem(say(reply.lang, "revoked"))
-        elif bridge := session.bridge:
-            self._through_bridge(session, bridge, reply, prompt)
-        elif fork := session.current_fork():
-            self.submit(fork, reply)
-        elif session.is_open(open_clients()):
-            self._check(session, reply)
-            session.fork = self._new_session(session, session.launch)
-            session.fork.parent, session.fork.title = session, session.title
-            self.submit(session.fork, reply)
-        else:
-            self._through_run(session, reply, prompt)
+        start_thread(fetch_files)
 
-    def _through_bridge(self, session: Session, bridge: Bridge, reply: Reply, prompt: str) -> None:
-        lang, name_before = reply.lang, session.name
-        name, arguments, is_own = command_in(prompt, bridge, lang)
-        if name and not is_own and name not in ("compact", "clear"):
-            raise Problem(say(lang, "opens_panel", name))
-        order = {"do": "submit", "text": as_plain_prompt(prompt)}
-        if name:
-            order = {"do": "command", "command": name, "args": arguments}
-        starts_turn = is_own or not name
-        session.is_chat_turn = starts_turn
-        reply.if_we_die(say(lang, "bridge_lost"))
-        reply.is_handed_over = True
-        pending = bridge.send({**order, "session": session.id})
+    def fork(self, session: Session) -> Session:
+        return self.sessions.add_new(session.launch, session.title, parent=session)
+
+    def start_run(self, session: Session, reply: Reply) -> None:
+        start_thread(self._start_run, session, reply, session.launch)
+
+    def _start_run(self, session: Session, reply: Reply, launch: Launch) -> None:
+        run, origin = None, session.parent if session.is_new else session
         try:
-            answer = pending.get(timeout=RECEIPT_SECONDS if starts_turn else None)
-        except queue.Empty:
-            self._say_queued(session, reply)
-            answer = pending.get()
-        if answer.get("is_lost"):
-            reply.conclude(say(lang, "bridge_lost"))
-            return
-        if "error" in answer or mapping(answer.get("result")).get("drop"):
-            session.is_chat_turn = False
-        result = result_of(answer, lang)
-        if not starts_turn:
-            reply.session = bridge.session
-            reply.conclude(say(lang, "command_done", name_before, name), *output_block(result.get("text")))
-            return
-        if reply.is_withdrawn:  # while it waited inside Claude Code
-            wait_until(lambda: bridge.is_in_turn, STOP_SECONDS)
-            reply.conclude(self._end_turn(session, lang, had_replies=True))
-            return
-        session.close_answered_questions(reply.received)
-        if not reply.has_receipt:
-            reply.tell(say(lang, "entered", name_before))
-        reply.conclude_quietly()
+            run, launch = self._new_run(session, reply, launch, origin)
+        except Problem as problem:
+            why = str(problem)
+            if origin:
+                why = say(reply.lang, "at_the_desk", why, core.resume_command(origin.id, origin.launch.folder))
+            reply.refuse(Problem(why))
+        except Exception as error:
+            reply.refuse(error)
+        session.note_run(run, launch)
 
-    def _check(self, session: Session, reply: Reply) -> None:
-        if not (why := obstacle(session.launch, reply.lang)):
-            return
-        if not session.is_new:
-            why = say(reply.lang, "at_the_desk", why, core.resume_command(session.id, session.launch.folder))
-        raise Problem(why)
+    def _new_run(
+        self, session: Session, reply: Reply, launch: Launch, origin: Session | None
+    ) -> tuple[Run | None, Launch]:
+        forks = origin is not None and origin is not session
+        source = launch._replace(transcript=origin.launch.transcript) if origin else launch
+        launch = launch_for_run(source, reply.lang, resumes=origin is not None, forks=forks)._replace(
+            transcript=launch.transcript
+        )
+        for earlier in self.runs():
+            if self._runs.get(earlier) == session.id:  # it only lingers for its background work
+                earlier.end()
+        run = Run(launch, session.id, run_arguments(session, launch.mode), session, reply.lang)
+        with self._lock:
+            self._runs[run] = session.id
+        if "error" in (answer := run.await_start()):
+            run.end()
+            reply.end(
+                *self._report(session, reply, answer.get("exit") or {"is_error": True, "result": answer["error"]})
+            )
+            return None, launch
+        return run, launch
 
-    def _start_run(self, session: Session, reply: Reply) -> Run:
-        self._check(session, reply)
-        if session.run and session.run.is_open:  # it only lingers for its background work, and would count as a client
-            session.run.process.terminate()
-            session.run.process.wait()
-        launch, parent = session.launch, session.parent
-        if not session.is_new:
-            mode = mode_for_run(launch, forks=False)
-            arguments = ["--resume", session.id, "--permission-mode", mode]
-        elif parent:
-            mode, session.forked_at = mode_for_run(parent.launch, forks=True), time.time()
-            arguments = ["--resume", parent.id, "--fork-session", "--session-id", session.id, "--permission-mode", mode]
+    def hand_over(self, session: Session, channel: Channel, reply: Reply, prompt: str) -> None:
+        def on_answer(answer: Json) -> None:
+            if "exit" in answer:
+                reply.end(*self._report(session, reply, answer["exit"]))
+            session.note_fate(reply, *fate_of(answer, reply.lang))
+
+        def run_errand(errand: Errand) -> None:
+            try:
+                answer = errand.run(channel, prompt)
+            except Exception as error:
+                session.note_fate(reply, Fate.DECLINED, core.mask(core.describe_error(error)))
+                return
+            if answer is None:
+                session.note_fate(reply, Fate.DONE)
+            else:
+                on_answer(answer)
+
+        if reply.errand:
+            start_thread(run_errand, reply.errand)
         else:
-            mode, arguments = "", ["--session-id", session.id]
-        session.launch = launch._replace(mode=mode, mode_is_live=True, pid=0)
-        session.run = Run(launch, session.id, arguments)
-        return session.run
+            channel.submit(session.id, as_plain_prompt(prompt), on_answer)
 
-    def _run_command(self, session: Session, run: Run, reply: Reply, name: str, arguments: str) -> None:
-        """Claude Code's own commands, but for /compact, which goes in as a prompt."""
-        if name == "clear":
-            raise Problem(say(reply.lang, "clear_needs_terminal"))
-        if name != "model" or not re.fullmatch(r"\w[!-~]*", arguments):
-            raise Problem(say(reply.lang, "opens_panel", name))
-        result_of(run.ask({"subtype": "set_model", "model": arguments}), reply.lang)
-        # The choice lasts only as long as this run, so the next one is started with it. The last --model counts.
-        session.launch = session.launch._replace(options=[*(session.launch.options or []), "--model", arguments])
-        reply.conclude(say(reply.lang, "command_done", session.name, f"model {arguments}"))
-
-    def _receipt(self, session: Session, lang: str) -> str:
-        configured = core.claude_setting(Path(session.launch.folder), "permissions", "defaultMode")[0]
-        mode = session.launch.mode or string(configured) or "default"
-        receipt = say(lang, "running", session.name, mode)
-        if mode == "plan":
+    def _receipt(self, session: Session, channel: Channel, lang: str) -> str:
+        if not isinstance(channel, Run):
+            return say(lang, "entered", session.name)
+        receipt = say(lang, "running", session.name, session.launch.mode or "default")
+        if session.launch.mode == "plan":
             receipt += say(lang, "stays_in_plan")
-        if session.parent and session.parent.is_open(open_clients()):
+        if session.parent and self.sight(session.parent).is_open:
             receipt += say(lang, "forked")
         return receipt
 
-    def _through_run(self, session: Session, reply: Reply, prompt: str) -> None:
-        lang, run = reply.lang, session.run
-        if not (run and run.takes_prompts):
-            run = self._start_run(session, reply)
-        name, arguments, is_own = command_in(prompt, run, lang)
-        if name and not is_own and name != "compact":
-            self._run_command(session, run, reply, name, arguments)
-            return
-        pick_up = core.resume_command(session.id, session.launch.folder)
-        reply.if_we_die(say(lang, "out_of_sight", pick_up))
-        if name != "compact":
-            if session.is_new or not reply.has_receipt:
-                reply.tell(self._receipt(session, lang))
-            session.close_answered_questions(reply.received)
-            if session.parent and session.is_new:  # what its terminal asks after this is not the fork's to answer
-                session.parent.close_answered_questions(reply.received)
-        previous_end = session.last_turn_end
-        result = run.submit(prompt if name else as_plain_prompt(prompt)).get()
-        session.is_new = session.is_new and session.last_turn_end == previous_end and not session.transcript.exists()
-        if run.has_compacted and name == "compact":
-            reply.conclude(say(lang, "command_done", session.name, name))
-        elif wait_until(lambda: reply.is_withdrawn or session.last_turn_end != previous_end, REPORT_SECONDS):
-            reply.conclude_quietly()
-        else:
-            self._report_run(session, reply, result)
+    def acknowledge(self, session: Session, channel: Channel, reply: Reply, *, is_late: bool) -> None:
+        if not is_late and (session.is_new or not reply.voice.has_spoken):
+            reply.voice.tell(self._receipt(session, channel, reply.lang))
+        self._questions.close_answered(session.id, reply.received)
+        if session.parent and session.is_new:  # what its terminal asks after this is not the fork's to answer
+            self._questions.close_answered(session.parent.id, reply.received)
 
-    def _report_run(self, session: Session, reply: Reply, result: Json) -> None:
-        """For a turn that none of our hooks has told of."""
+    def _report(self, session: Session, reply: Reply, result: Json) -> tuple[str, list[Block]]:
+        """For a run's turn that none of our hooks has told of."""
         lang, output = reply.lang, output_block(result.get("result"))
         if result.get("is_error") and result.get("exit_code") != 0:
             line = say(lang, "run_failed", result.get("exit_code", 1))
@@ -267,45 +254,51 @@ class Courier:
             line = say(lang, "no_hook")
         else:
             line = say(lang, "no_answer")
-        lasting = session.parent if session.is_new else session
-        if lasting:
-            reply.session = lasting.id
+        if lasting := session.parent if session.is_new else session:
+            reply.voice.session = lasting.id
             output.append(note(core.say(lang, "pick_up", core.resume_command(lasting.id, lasting.launch.folder))))
-        reply.conclude(line, *output)
+        return line, [*output, *map(note, session.take_remarks())]
 
-    def _drop_replies(self, session: Session) -> None:
-        with session.lock:
-            for index, reply in enumerate(session.replies):
-                is_running = index == 0 and session.run and session.run.is_in_turn
-                if not (is_running or reply.is_handed_over or reply.is_withdrawn):
-                    reply.tell(say(reply.lang, "not_run", say(reply.lang, "dropped_by_stop")))
-                reply.is_withdrawn = True
-        session.changed.set()
+    def report_run(self, session: Session, reply: Reply, result: Json, turn_ends: int) -> None:
+        def report() -> None:
+            if wait_until(lambda: session.turn_ends != turn_ends, REPORT_SECONDS):
+                reply.voice.conclude_quietly()
+            else:
+                line, blocks = self._report(session, reply, result)
+                reply.voice.conclude(line, *blocks)
 
-    def stop(self, session: Session, lang: str) -> str:
-        """Drop its replies and end its turn, with what the turn has started. Returns what came of that."""
-        had_replies = bool(session.replies)
-        self._drop_replies(session)
-        if fork := session.current_fork():
-            return self.stop(fork, lang)
-        return self._end_turn(session, lang, had_replies=had_replies)
+        start_thread(report)
 
-    def _end_turn(self, session: Session, lang: str, *, had_replies: bool) -> str:
-        channel = session.channel
-        is_working = session.has_status(open_clients(), "busy", "waiting")
-        if not (is_working or (channel and channel.is_in_turn)):
-            return say(lang, "has_stopped" if had_replies else "not_working", session.name)
-        if not channel:
-            return say(lang, "cannot_stop", session.name)
-        if channel.is_in_turn:
-            error = channel.abort_turn().get("error") or say(lang, "no_sign")
-            if not wait_until(lambda: not channel.is_in_turn, STOP_SECONDS):
-                return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
+    def abort(self, session: Session, channel: Channel, lang: str) -> None:
+        def abort() -> None:
+            try:
+                error = self._end_turn(session, channel, lang)
+            except Exception as failure:
+                error = core.describe_error(failure)
+            session.note_aborted(core.short_line(error, 200))
+
+        for request in self._requests.of_session(session.id):
+            request.is_being_stopped = True
+        start_thread(abort)
+
+    def _end_turn(self, session: Session, channel: Channel, lang: str) -> str:
+        """Why it has not stopped, or ""."""
+        turns = session.turns
+
+        def has_ended() -> bool:
+            return not session.is_in_turn(channel) or session.turns != turns
+
+        if session.is_in_turn(channel):
+            error = channel.abort_turn(session.id).get("error") or say(lang, "no_sign")
+            if not wait_until(has_ended, STOP_SECONDS):
+                return str(error)
         # An aborted command only moves to the background, which its result in the transcript tells.
         wait_until(lambda: not running_tool(session.transcript), STOP_SECONDS / 2)
         for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
-            if (error := channel.stop_task(task_id).get("error")) and was_cut_off:  # others may have ended long ago
-                return say(lang, "not_stopped", session.name, core.short_line(str(error), 200))
-        if not wait_until(lambda: not session.has_status(open_clients(), "waiting"), STOP_SECONDS / 2):
-            return say(lang, "not_stopped", session.name, say(lang, "panel_is_open"))
-        return say(lang, "has_stopped", session.name)
+            if (
+                error := channel.stop_task(session.id, task_id).get("error")
+            ) and was_cut_off:  # others may be long over
+                return str(error)
+        if not wait_until(lambda: not self.sight(session).is_in_dialog, STOP_SECONDS):
+            return say(lang, "panel_is_open")
+        return ""

@@ -1,63 +1,122 @@
-"""A session's state and transitions."""
+"""A session's state and transitions.
+
+Hook events, the mod's reports, the owner's words, stops and time are its inputs. It takes them one at a time, and does
+all that waits or could fail through its `World`, so that a test can play them in any order.
+"""
 
 from __future__ import annotations
 
-import math
-import os
+import contextlib
 import threading
-import time
-from collections import deque
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import claude_notify as core
-from claude_notify import Deadline, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, Settings, mappings, string
-from claude_notify_bot.cards.pages import Book
-from claude_notify_bot.claude.bridge import Bridge
+from claude_notify import Json
 from claude_notify_bot.claude.channel import Channel
-from claude_notify_bot.claude.clients import open_clients
-from claude_notify_bot.claude.launch import Launch
-from claude_notify_bot.claude.run import Run
-from claude_notify_bot.claude.transcripts import turn_is_over
-from claude_notify_bot.reply import Reply
+from claude_notify_bot.claude.launch import Launch, recorded_mode
+from claude_notify_bot.reply import Fate, Reply, ReplyStage
 from claude_notify_bot.wording import say
 
-QUESTIONS = core.STATE / "questions"  # for each session, its cards that still ask for a reply
-MAX_QUESTIONS = 5
+MAX_QUEUED_REPLIES = 20
+RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits
+PARTING_SECONDS = 5  # a Claude Code outlives its bridge by moments
+TURN_START_SECONDS = 5  # from a prompt's entering to word of its turn
+STOP_PATIENCE_SECONDS = 3  # before we say that a session has not stopped yet
 
 
-class Question:
-    """A card that asks for a reply, and turns grey once it has one."""
+class State(Enum):
+    CLOSED = auto()
+    IDLE = auto()
+    ASKING = auto()  # its last answer waits for a reply
+    WORKING = auto()
+    IN_DIALOG = auto()
+    FAILED = auto()
 
-    def __init__(self, notice: Notice, watch: core.Watch, message_id: str = "", shown_at: float = math.inf) -> None:
-        self.notice, self.watch, self.message_id, self.shown_at = notice, watch, message_id, shown_at
-        self.is_answered = False
-        self.book: Book | None = None
+
+class Sighting(NamedTuple):
+    """What can be seen of a session from outside."""
+
+    is_open: bool = False  # in a Claude Code other than our own run
+    is_in_turn: bool = False  # there
+    is_busy: bool = False  # if only with background work
+    is_in_dialog: bool = False
+    is_asking: bool = False
+    since: float = 0
 
 
-def as_replied(notice: Notice) -> Notice:
-    return notice._replace(headline=f"{say(notice.lang, 'was_replied')} · {notice.headline}", colour="grey")
+class World(Protocol):
+    """What a session acts through. Nothing here waits: what comes of it is the session's next input."""
+
+    def now(self) -> float: ...
+
+    def sight(self, session: Session) -> Sighting: ...
+
+    def has_prompt_since(self, session: Session, when: float) -> bool: ...
+
+    def fetch(self, session: Session, reply: Reply) -> None:
+        """Its files. Then `note_prompt`."""
+
+    def start_run(self, session: Session, reply: Reply) -> None:
+        """Then `note_run`."""
+
+    def hand_over(self, session: Session, channel: Channel, reply: Reply, prompt: str) -> None:
+        """Then `note_fate`."""
+
+    def acknowledge(self, session: Session, channel: Channel, reply: Reply, *, is_late: bool) -> None: ...
+
+    def report_run(self, session: Session, reply: Reply, result: Json, turn_ends: int) -> None: ...
+
+    def abort(self, session: Session, channel: Channel, lang: str) -> None:
+        """Then `note_aborted`."""
+
+    def fork(self, session: Session) -> Session: ...
+
+    def note_change(self, session: Session) -> None:
+        """While it `has_work`, it needs a `tick` now and then."""
+
+
+class Stop:
+    """A /stop that has not been answered with "Stopped" yet."""
+
+    def __init__(self, lang: str, began: float) -> None:
+        self.lang, self.began = lang, began
+        self.listeners: list[Callable[[str], None]] = []
+        self.must_abort = True  # at first, and again after each reply that still enters
+        self.channels: list[Channel] = []  # that have yet to be stopped
+        self.is_aborting = self.has_met_work = self.has_warned = False
+        self.error = ""
 
 
 class Session:
-    def __init__(self, session_id: str, launch: Launch, settings: Settings, outbox: Outbox) -> None:
-        self.id, self.launch, self.settings = session_id, launch, settings
-        self.title = ""
-        self.is_attended = self.has_ended = False
+    """Only its own methods write to it."""
+
+    def __init__(self, session_id: str, launch: Launch, world: World, *, parent: Session | None = None) -> None:
+        self.id, self.launch, self.parent = session_id, launch, parent  # `parent` is what it is a fork of
+        self.title = ""  # masked
+        self.last_card = 0.0  # when one about it was last sent
         self.is_new = False  # it has no transcript yet: a run of ours is to make it
-        self.is_chat_turn = False
-        self.last_turn_end = 0.0  # that its hooks have told us of
-        self.bridge: Bridge | None = None
-        self.run: Run | None = None
-        self.parent: Session | None = None  # that it is a fork of
+        self.has_ended = self.has_failed = self.is_chat_turn = False
+        self.turn_ends = 0  # that its hooks have told us of
+        self.bridge: Channel | None = None
+        self.run: Channel | None = None
         self.fork: Session | None = None
         self.forked_at = 0.0
-        self.parting = Deadline(0)  # its Claude Code outlives its bridge by moments
-        self.replies: deque[Reply] = deque()  # the first is being seen through
-        self.last_answer: Notice | None = None
-        self.changed = threading.Event()
-        self.lock = threading.RLock()
-        self._outbox = outbox
-        self.questions = self._stored_questions()
+        self.replies: list[Reply] = []  # queued or handed over, in order
+        self._world, self._lock = world, threading.RLock()
+        self._prompts: dict[Reply, str] = {}  # of those whose files have been fetched
+        self._handed_over: dict[Reply, tuple[Channel, int]] = {}  # to where, and `turn_ends` then
+        self._in_turn: set[Channel] = set()
+        self.turns = 0  # that its channels have told us of
+        self._turn_due_until = self._parting_until = self._last_turn_end = 0.0
+        self._is_starting_run = False
+        self._awaits_result: tuple[Reply, int] | None = None  # the last to enter our run's turn, and `turn_ends` then
+        self._remarks: list[str] = []  # for its next card
+        self._stop: Stop | None = None
+
+    # What others may read.
 
     @property
     def transcript(self) -> Path:
@@ -65,134 +124,348 @@ class Session:
 
     @property
     def name(self) -> str:
-        self.title = self.title or core.session_title(self.transcript)
-        project = core.short_line(self.settings.project.name, 40)
-        return f"{project} · {core.short_line(self.title or self.id[:8], 40)}"
+        return f"{core.short_line(Path(self.launch.project).name, 40)} · {self.title or self.id[:8]}"
 
     @property
-    def channel(self) -> Channel | None:
-        if self.run and self.run.is_open and (self.run.is_in_turn or not self.bridge):
+    def has_work(self) -> bool:
+        """Of ours, which the next server could not take over."""
+        return bool(self.replies or self._stop or self._awaits_result or self._turn_due_until)
+
+    def is_in_turn(self, channel: Channel) -> bool:
+        return channel in self._in_turn
+
+    def state(self, sighting: Sighting) -> State:
+        if sighting.is_in_dialog:
+            return State.IN_DIALOG
+        if self._in_turn or self._turn_due_until or (sighting.is_in_turn and not self.bridge):
+            return State.WORKING
+        is_live = bool(self.bridge or self.run or sighting.is_open)
+        if self.has_failed and is_live:
+            return State.FAILED
+        if sighting.is_asking:
+            return State.ASKING
+        if is_live:
+            return State.IDLE
+        return State.CLOSED
+
+    def channel(self, sighting: Sighting) -> Channel | None:
+        """The way into it now."""
+        if self.run and (self.run in self._in_turn or not (self.bridge or sighting.is_open)):
             return self.run
         return self.bridge
 
-    def for_successor(self) -> Json:
-        """What the next server needs to know of it."""
-        where = {"project": str(self.settings.project), "script": self.settings.script}
-        return {**self.launch._asdict(), **where, "is_attended": self.is_attended, "has_ended": self.has_ended}
+    @contextlib.contextmanager
+    def _transition(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._advance()
+            self._world.note_change(self)
 
-    def clients(self, records: list[Json]) -> list[Json]:
-        """The running Claude Codes that have it open, other than our own run."""
-        found = []
-        for record in records:
-            is_own_process = record["pid"] == self.launch.pid and "sessionId" not in record
-            if (is_own_process or record.get("sessionId") == self.id) and not self._is_our_run(record["pid"]):
-                found.append(record)
-        return found
+    # Inputs from the disk and from hooks.
 
-    def _is_our_run(self, pid: int) -> bool:
-        try:
-            return self.run is not None and os.getsid(pid) == self.run.process.pid
-        except OSError:
-            return False
+    def restore(self, *, title: str = "", last_card: float = 0, has_ended: bool = False, is_new: bool = False) -> None:
+        self.title, self.last_card, self.has_ended, self.is_new = title, last_card, has_ended, is_new
 
-    def is_open(self, records: list[Json]) -> bool:
-        """Whether a Claude Code other than our own run has it."""
-        if self.bridge or self.clients(records):
-            return True
-        pid = self.launch.pid
-        if self.has_ended or any(record["pid"] == pid for record in records) or (pid and self._is_our_run(pid)):
-            return False
-        if pid:
-            return core.is_alive(pid)
-        return self.is_attended and time.time() < self.launch.as_of + core.DAY  # its process cannot be traced
+    def inherit(self, launch: Launch) -> None:
+        """With the environment that the server before us had."""
+        with self._transition():
+            if self.launch.environment is None:
+                self.launch = self.launch._replace(environment=launch.environment, options=launch.options)
 
-    def is_in_turn(self, records: list[Json]) -> bool:
-        """Background work alone does not count."""
-        if self.channel and (self.channel.is_in_turn or self.bridge):
-            return self.channel.is_in_turn
-        return self.has_status(records, "busy") and not turn_is_over(self.transcript)
+    def note_hook(self, launch: Launch, *, is_our_run: bool) -> None:
+        """An event that shows how the session runs."""
+        with self._transition():
+            known = self.launch
+            if launch.as_of < known.as_of <= self._world.now():  # it is late
+                return
+            if is_our_run:  # which has the options that we gave it
+                launch = launch._replace(options=known.options, pid=0)
+            elif self.run:  # the conversation has gone on elsewhere
+                self.run.close()
+            if self.bridge:
+                launch = launch._replace(mode_is_live=known.mode_is_live)
+            if not launch.mode and launch.pid == known.pid:
+                recorded = "" if launch.mode_is_live else recorded_mode(self.transcript, known.as_of)
+                launch = launch._replace(mode=recorded or known.mode)
+            self.launch, self.has_ended, self.is_new = launch, False, False
 
-    def has_status(self, records: list[Json], *statuses: str) -> bool:
-        return any(client.get("status") in statuses for client in self.clients(records))
+    def note_turn_end(self, *, has_failed: bool) -> None:
+        with self._transition():
+            self.turn_ends, self._last_turn_end = self.turn_ends + 1, self._world.now()
+            self.has_failed, self._turn_due_until = has_failed, 0
+            self.is_chat_turn = self.is_chat_turn and self.bridge in self._in_turn  # which will tell of the turn's end
 
-    def is_busy(self) -> bool:
-        records = open_clients()
-        return self.is_in_turn(records) or self.has_status(records, "waiting")
+    def note_exit(self, pid: int) -> None:
+        with self._transition():
+            self.has_ended = self.has_ended or pid == self.launch.pid
 
-    def current_fork(self) -> Session | None:
+    def note_title(self, title: str) -> None:
+        with self._transition():
+            self.title = title or self.title
+
+    def note_card(self) -> None:
+        with self._transition():
+            self.last_card = self._world.now()
+
+    def note_remark(self, line: str) -> None:
+        with self._lock:
+            self._remarks = list(dict.fromkeys([*self._remarks, line]))[-5:]
+
+    def take_remarks(self) -> tuple[str, ...]:
+        with self._lock:
+            remarks, self._remarks = self._remarks, []
+            return tuple(remarks)
+
+    # Inputs from the mod, and from our run.
+
+    def note_bridge(self, bridge: Channel, launch: Launch) -> None:
+        with self._transition():
+            self._drop_bridge()
+            self.launch = launch._replace(transcript=self.launch.transcript, folder=self.launch.folder)
+            self.bridge, self.has_ended = bridge, False
+            if self.run:
+                self.run.close()
+
+    def _drop_bridge(self) -> None:
+        if self.bridge:
+            self._in_turn.discard(self.bridge)
+            self.bridge, self.is_chat_turn, self._turn_due_until = None, False, 0
+            self._parting_until = self._world.now() + PARTING_SECONDS
+
+    def note_gone(self, channel: Channel) -> None:
+        """It has ended, or has another conversation. The replies that it was handed get their own answers."""
+        with self._transition():
+            if channel is self.bridge:
+                self._drop_bridge()
+            if channel is self.run:
+                self._in_turn.discard(channel)
+                self.run, self._turn_due_until = None, 0
+
+    def note_turn(self, channel: Channel, *, is_running: bool) -> None:
+        with self._transition():
+            if channel not in (self.bridge, self.run) or is_running == (channel in self._in_turn):
+                return
+            if is_running:
+                self._in_turn.add(channel)
+                self.turns, self._turn_due_until, self.has_failed = self.turns + 1, 0, False
+            else:
+                self._in_turn.discard(channel)
+                self.is_chat_turn = bool(self._handed_over)
+
+    def note_mode(self, channel: Channel, mode: str, when: float) -> None:
+        with self._transition():
+            if channel in (self.bridge, self.run):
+                self.launch = self.launch._replace(mode=mode, mode_is_live=True, as_of=when)
+
+    def lose_sight_of_mode(self) -> None:
+        """Its terminal goes on where we cannot see a Shift+Tab."""
+        with self._transition():
+            self.launch = self.launch._replace(mode_is_live=False)
+
+    def note_model(self, model: str) -> None:
+        """A run's choice lasts only as long as that run, so the next one is started with it. The last counts."""
+        with self._transition():
+            if self.launch.options is not None:
+                self.launch = self.launch._replace(options=[*self.launch.options, "--model", model])
+
+    def note_run(self, run: Channel | None, launch: Launch) -> None:
+        """It listens, and was started as `launch` says. None if it could not start."""
+        with self._transition():
+            self._is_starting_run = False
+            if run and (self.bridge or self.launch.as_of > launch.as_of):  # it has gone on elsewhere meanwhile
+                run.close()
+            elif run:
+                self.run, self.launch = run, launch._replace(mode_is_live=True, pid=0, is_attended=False)
+                if self.parent and self.is_new:
+                    self.forked_at = self._world.now()
+
+    def note_result(self, run: Channel, result: Json) -> None:
+        with self._transition():
+            self.is_new = self.is_new and not self.transcript.exists()
+            if self._awaits_result and run is self.run:
+                (reply, turn_ends), self._awaits_result = self._awaits_result, None
+                if self._stop:
+                    reply.voice.conclude_quietly()
+                else:
+                    self._world.report_run(self, reply, result, turn_ends)
+            self.note_turn(run, is_running=False)
+
+    # Inputs from the owner, and what comes of them.
+
+    def receive(self, reply: Reply) -> None:
+        with self._transition():
+            if len(self.replies) >= MAX_QUEUED_REPLIES:
+                reply.refuse(say(reply.lang, "too_many", len(self.replies)))
+            elif reply.queue(self.id):
+                self.replies.append(reply)
+                self._world.fetch(self, reply)
+
+    def note_prompt(self, reply: Reply, prompt: str) -> None:
+        with self._transition():
+            self._prompts[reply] = prompt
+
+    def note_words_from_chat(self, turn_ends: int) -> None:
+        """Whoever answers a dialog in words expects the turn's answer, if that turn has not ended since."""
+        with self._transition():
+            self.is_chat_turn = self.is_chat_turn or turn_ends == self.turn_ends
+
+    def note_fate(self, reply: Reply, fate: Fate, why: str = "") -> None:
+        with self._transition():
+            channel, turn_ends = self._handed_over.pop(reply)
+            if fate is Fate.ENTERED and reply.enter():
+                self._note_entry(reply, channel, turn_ends)
+                return
+            self.is_chat_turn = self.is_chat_turn and bool(self._in_turn or self._handed_over)
+            if fate is Fate.DONE:
+                reply.enter()
+            elif fate is Fate.LOST:
+                reply.end(why)
+            elif fate is Fate.DECLINED:
+                reply.refuse(why)
+            elif fate is Fate.MOVED and not self._stop:
+                reply.queue(self.id)
+                self.note_gone(channel)
+            else:
+                reply.refuse(say(reply.lang, "dropped_by_stop"))
+
+    def _note_entry(self, reply: Reply, channel: Channel, turn_ends: int) -> None:
+        if channel in (self.bridge, self.run):
+            self.is_chat_turn = True
+            if channel not in self._in_turn:
+                self._turn_due_until = self._world.now() + TURN_START_SECONDS
+        if self._stop:
+            self._stop.must_abort, self._stop.error = True, ""
+        self._world.acknowledge(self, channel, reply, is_late=turn_ends != self.turn_ends or self._stop is not None)
+        if channel is not self.run:
+            reply.voice.conclude_quietly()
+            return
+        if self._awaits_result:
+            self._awaits_result[0].voice.conclude_quietly()
+        self._awaits_result = reply, self.turn_ends
+        reply.voice.if_we_die(say(reply.lang, "out_of_sight", core.resume_command(self.id, self.launch.folder)))
+
+    def stop(self, lang: str, tell: Callable[[str], None]) -> None:
+        """Drop its replies and end its turn, with what the turn has started. `tell` gets what came of that."""
+        with self._transition():
+            had_replies = bool(self.replies)
+            for reply in self.replies:
+                reply.withdraw(say(reply.lang, "dropped_by_stop"))
+            if fork := self._current_fork():
+                fork.stop(lang, tell)
+                return
+            self._stop = self._stop or Stop(lang, self._world.now())
+            self._stop.listeners.append(tell)
+            self._stop.has_met_work |= had_replies
+            self._stop.must_abort, self._stop.has_warned, self._stop.error = True, False, ""
+
+    def note_aborted(self, error: str) -> None:
+        with self._transition():
+            if self._stop:
+                self._stop.is_aborting, self._stop.error = False, error or self._stop.error
+
+    def tick(self) -> None:
+        with self._transition():
+            now = self._world.now()
+            if now > self._turn_due_until:
+                self._turn_due_until = 0
+            for reply in self.replies:
+                # A turn outlasts its card by moments.
+                has_waited = now > max(reply.received, self._last_turn_end) + RECEIPT_SECONDS
+                if reply.stage is ReplyStage.QUEUED and now > reply.received + core.DAY:
+                    reply.refuse(say(reply.lang, "still_busy"))
+                elif has_waited and not reply.voice.has_spoken and self._is_held_up(reply):
+                    reply.voice.tell(say(reply.lang, "queued", self.name))
+
+    def _is_held_up(self, reply: Reply) -> bool:
+        if reply.stage is ReplyStage.HANDED_OVER:
+            return not reply.errand
+        return reply in self._prompts and not self._is_starting_run
+
+    def give_up(self) -> None:
+        """The server is being stopped."""
+        with self._transition():
+            for reply in [*self.replies, *(self._awaits_result or ())[:1]]:
+                reply.voice.say_last_words()
+            self.replies, self._awaits_result = [], None
+            if self.bridge:
+                self.lose_sight_of_mode()
+
+    # What follows from each input.
+
+    def _advance(self) -> None:
+        self.replies = [each for each in self.replies if each.stage in (ReplyStage.QUEUED, ReplyStage.HANDED_OVER)]
+        self._prompts = {reply: prompt for reply, prompt in self._prompts.items() if reply in self.replies}
+        if self._stop:
+            self._advance_stop(self._stop)
+        for reply in [each for each in self.replies if each.stage is ReplyStage.QUEUED]:
+            if self._stop or reply not in self._prompts or not self._take_further(reply):
+                break
+
+    def _current_fork(self) -> Session | None:
         """Its fork, unless the conversation has gone on without it."""
-        if not self.fork or self.bridge:
+        fork = self.fork
+        if not fork or self.bridge:
             return None
-        if self.fork.is_new:
-            return self.fork
-        prompt = core.last_prompt(self.transcript, self.fork.forked_at, time.time())
-        if self.launch.as_of > self.fork.forked_at or (prompt and prompt.time > self.fork.forked_at):
+        if not fork.forked_at:
+            return fork
+        if self.launch.as_of > fork.forked_at or self._world.has_prompt_since(self, fork.forked_at):
             return None
-        return self.fork
+        return fork
 
-    def _stored_questions(self) -> list[Question]:
-        questions = []
-        for record in mappings(core.read_state(QUESTIONS / core.digest(self.id)).get("questions")):
-            watch = core.Watch(Path(string(record.get("transcript"))), core.number(record.get("fired")))
-            notice, shown_at = core.notice_from(record.get("notice")), core.number(record.get("shown_at"))
-            questions.append(Question(notice, watch, string(record.get("message_id")), shown_at))
-        return questions
+    def _may_follow(self, reply: Reply, channel: Channel | None, state: State) -> bool:
+        """Whether it may go now, after those that have been handed over and have not entered yet."""
+        if state is State.IN_DIALOG:
+            return False
+        return not self._handed_over and state is not State.WORKING
 
-    def _store_questions(self) -> None:
-        records = [
-            {
-                "fired": question.watch.fired,
-                "transcript": str(question.watch.transcript),
-                "message_id": question.message_id,
-                "shown_at": question.shown_at,
-                "notice": core.notice_fields(question.notice._replace(controls=())),
-            }
-            for question in self.questions
-            if question.message_id
-        ]
-        if records:
-            core.write_state(QUESTIONS / core.digest(self.id), {"questions": records})
-        else:
-            core.remove(QUESTIONS / core.digest(self.id))
+    def _take_further(self, reply: Reply) -> bool:
+        """Whether it has left the queue, so that the next may follow."""
+        if fork := self._current_fork():
+            self.replies.remove(reply)
+            fork.receive(reply)
+            return True
+        sighting = self._world.sight(self)
+        channel = self.channel(sighting)
+        if not self._may_follow(reply, channel, self.state(sighting)):
+            return False
+        if not reply.owner.current():
+            return reply.refuse(say(reply.lang, "revoked"))
+        if channel and channel.takes_prompts:
+            if reply.hand_over():
+                self._handed_over[reply] = channel, self.turn_ends
+                self.is_chat_turn = True
+                self._world.hand_over(self, channel, reply, self._prompts[reply])
+            return True
+        if self._is_starting_run or (sighting.is_open and self._world.now() < self._parting_until):
+            return False
+        if sighting.is_open:
+            self.fork = self._world.fork(self)
+            return self._take_further(reply)
+        self._is_starting_run = True
+        self._world.start_run(self, reply)
+        return False
 
-    def add_question(self, question: Question) -> None:
-        with self.lock:
-            self.questions = [*self.questions, question][-MAX_QUESTIONS:]
-
-    def note_question_card(self, question: Question, entry: OutboxEntry, result: Delivery) -> None:
-        with self.lock:
-            question.shown_at = entry.attempted_at
-            if result.is_card:
-                question.message_id = result.message_id
-            if result.outcome is not Outcome.SENT and question in self.questions:
-                self.questions.remove(question)
-            if question.is_answered:  # while its card was on the way
-                self._grey(question)
-            self._store_questions()
-
-    def _grey(self, question: Question) -> None:
-        if question.book:
-            question.book.restyle = as_replied
-        if question.message_id and (app := self.settings.app):
-            notice = as_replied(question.notice)._replace(awaited=True, key="")
-            change = OutboxEntry(notice, app._replace(replaces=question.message_id), core.new_outbox_file())
-            change.store()
-            self._outbox.add(change)
-
-    def close_answered_questions(self, replied_at: float = 0) -> None:
-        """Those that were answered at the desk, or were asked before a reply from the chat."""
-        with self.lock:
-            answered = [each for each in self.questions if each.watch.fired < replied_at or each.watch.answered()]
-            for question in answered:
-                question.is_answered = True
-                self.questions.remove(question)
-                self._grey(question)
-            if answered:
-                self._store_questions()
-        if replied_at:
-            core.withdraw_held_cards(self.id, lambda record: core.number(record.get("fired")) < replied_at)
-
-    def waits_for_reply(self) -> bool:
-        self.close_answered_questions()
-        has_left = self.has_ended and self.is_attended
-        return not has_left and any(question.watch.fired > time.time() - core.DAY for question in self.questions)
+    def _advance_stop(self, stop: Stop) -> None:
+        sighting = self._world.sight(self)
+        channel, is_busy = self.channel(sighting), sighting.is_busy or sighting.is_in_dialog
+        if stop.must_abort and not self._turn_due_until:
+            stop.must_abort = False
+            stop.channels = [each for each in (self.run, self.bridge) if each and each in self._in_turn]
+            if channel and is_busy and not stop.channels:
+                stop.channels = [channel]
+        if stop.channels and not stop.is_aborting:
+            stop.is_aborting = stop.has_met_work = True
+            self._world.abort(self, stop.channels.pop(), stop.lang)
+        if stop.is_aborting or stop.must_abort or self._handed_over:
+            if not stop.has_warned and self._world.now() > stop.began + STOP_PATIENCE_SECONDS:
+                stop.has_warned = True
+                stop.listeners[-1](say(stop.lang, "not_stopped", self.name, say(stop.lang, "stops_later")))
+            return
+        line = say(stop.lang, "has_stopped" if stop.has_met_work else "not_working", self.name)
+        if stop.error:
+            line = say(stop.lang, "not_stopped", self.name, stop.error)
+        elif is_busy and not channel and sighting.is_open:
+            line = say(stop.lang, "cannot_stop", self.name)
+        self._stop = None
+        for tell in stop.listeners:
+            tell(line)

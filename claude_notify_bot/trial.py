@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 import claude_notify as core
 from callback_server import Peer, random_code, start_thread, wait_until
-from claude_notify import Block, Delivery, Destination, Json, Notice, OutboxEntry, Problem, Settings, plain
+from claude_notify import Block, Delivery, Destination, Json, Notice, Outbox, OutboxEntry, Problem, Settings, plain
 from claude_notify_bot.cards.controls import new_card, submit_button, text_input, toast
 from claude_notify_bot.chat import Chat
-from claude_notify_bot.commands import State
 from claude_notify_bot.feishu.link import LET_THROUGH, Link
 from claude_notify_bot.wording import say
 
@@ -21,8 +20,8 @@ CONNECT_SECONDS = 25
 class Trial:
     """`setup --app` at work. Nothing is saved until the owner's press has come all the way."""
 
-    def __init__(self, peer: Peer, chat: Chat, state: State, settings: Settings) -> None:
-        self._peer, self._chat, self._state, self._settings = peer, chat, state, settings
+    def __init__(self, peer: Peer, chat: Chat, outbox: Outbox, settings: Settings) -> None:
+        self._peer, self._chat, self._outbox, self._settings = peer, chat, outbox, settings
         self._has_left = threading.Event()
 
     def _watch_peer(self) -> None:
@@ -47,13 +46,14 @@ class Trial:
             headline = f"{say(lang, outcome)} · {welcome.headline}"
             return welcome._replace(headline=headline, colour=colour, blocks=[*blocks, *welcome.blocks])
 
-        def press(value: Json) -> Json:
+        def press() -> Json:
             pressed.set()
             confirmed = closed("was_confirmed", "green", plain(say(lang, "try_a_message")))
             return {**toast("success", "✓"), **new_card(confirmed)}
 
+        self._chat.test_press = press
         # A form, as Deny and every answer are.
-        test_button = submit_button(say(lang, "press"), self._state.menus.add(app, press), "primary_filled")
+        test_button = submit_button(say(lang, "press"), {"do": "test"}, "primary_filled")
         form = {"tag": "form", "name": "test", "elements": [text_input("words", say(lang, "test_field")), test_button]}
         results: list[Delivery | Problem] = []
 
@@ -71,7 +71,7 @@ class Trial:
         if not self._wait(pressed.is_set, PRESS_SECONDS):
             if results and isinstance(results[0], Delivery):
                 unfinished = closed("was_over", "grey", plain(say(lang, "setup_over")))
-                self._state.outbox.add(OutboxEntry(unfinished, app._replace(replaces=results[0].message_id)))
+                self._outbox.add(OutboxEntry(unfinished, app._replace(replaces=results[0].message_id)))
             raise Problem("No press arrived.")
 
     def run(self, app: Destination) -> None:

@@ -47,8 +47,8 @@ WORDING = {
     ),
     "not_offered": ("这个请求不能这样作答。", "That is not on offer for this request."),
     "card_lost": (
-        "{} 已经没有这张卡片的内容：它太旧了，或服务已重启。完整内容见终端。",
-        "{} no longer has this card's text: it is too old, or the server restarted. The terminal has all of it.",
+        "{} 已经没有这张卡片的内容：它太旧了。完整内容见终端。",
+        "{} no longer has this card's text: it is too old. The terminal has all of it.",
     ),
     "used": ("这张卡片已经用过，或已过期。", "This card has been used, or has expired."),
     # Receipts.
@@ -132,10 +132,27 @@ WORDING = {
         "or comes from another computer that shares this app",
     ),
     "lost": (
-        "会话 {0} 的环境只存在内存里，已随服务重启丢失。回到电脑前继续：claude --resume {0}",
-        "the environment of session {0} was only in memory, and was lost when the server restarted. "
-        "To go on at the desk: claude --resume {0}",
+        "会话的环境只存在内存里，已随服务重启丢失",
+        "the session's environment was only in memory, and was lost when the server restarted",
     ),
+    "forgotten": (
+        "这台电脑已经没有那个会话的记录。回到电脑前继续：claude --resume {}",
+        "this computer has no record of that session any more. To go on at the desk: claude --resume {}",
+    ),
+    "overtaken": (
+        "你后发的消息先到了，这条如仍需要请重发",
+        "a later message of yours was acted on first. Send this again if you still mean it",
+    ),
+    "stops_later": (
+        "Claude Code 还没有确认。已经交给它的消息一进入就会被停止",
+        "Claude Code has not confirmed it. A message that it has already is stopped as soon as it enters",
+    ),
+    "form_declined": (
+        "{} 要你填写表单（{}）。没有终端无法填写，已拒绝。",
+        "{} asked for input ({}). With no terminal to give it in, that was declined.",
+    ),
+    "has_failed": ("出错停止", "failed"),
+    "is_closed": ("已关闭", "closed"),
     "interrupted": ("还没轮到它，服务就停止了。如仍需要请重发", "the server stopped before its turn. Send it again"),
     "unrecorded": ("状态目录无法写入，不能保证只运行一次", "the state folder cannot be written, so it might run twice"),
     "too_many": ("这个会话已有 {} 条回复在排队", "{} replies are already queued for this session"),
@@ -172,10 +189,10 @@ WORDING = {
     "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
     "which_session": ("发给哪个会话？", "Which session?"),
     "which_project": ("在哪个项目里开始？", "In which project?"),
-    "words_decide_nothing": ("文字不会批准或拒绝", "Words decide nothing"),
+    "words_decide_nothing": ("请点按钮审批。你写的是：{}", "Only a button decides. You wrote: {}"),
     "deny_with_words": ("拒绝，并以这些话为理由", "Deny, with these words as the reason"),
     "new_usage": ("请写成 /new [项目] 要做的事", "write /new [PROJECT] TEXT"),
-    "no_projects": ("服务启动以来还没有项目运行过会话", "no session has run in any project since the server started"),
+    "no_projects": ("最近 14 天没有项目运行过会话", "no session has run in any project in the last 14 days"),
     "has_stopped": ("已停止：{}", "Stopped: {}"),
     "nothing_runs": ("没有正在工作的会话", "No session is working"),
     "not_working": ("{} 没有在工作", "{} has no turn running"),

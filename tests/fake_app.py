@@ -38,9 +38,11 @@ class FeishuApp(StandIn):
         self.down = self.stalled = self.audits_addresses = False
         self.limits_rate, self.latency = False, 0
         self.handshake_refusal = None
+        self.demands_values = True
         self.scopes = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
         self.files = {}  # key: (its type in the API, its bytes)
         self.history = []  # what the owner has sent
+        self.history_script = []  # functions that answer the next calls for it
         self.messages, self.refusals, self.calls, self.arrivals, self.links = [], [], [], [], []
         self._by_uuid, self._lock = {}, threading.Lock()
 
@@ -121,6 +123,8 @@ class FeishuApp(StandIn):
             return handler.reply(
                 200, content, {"Content-Type": "image/jpeg" if kind == "image" else "application/json"}
             )
+        if self.history_script:
+            return handler.reply(*self.history_script.pop(0)())
         assert (query["container_id"], query["sort_type"]) == ("oc_1", "ByCreateTimeAsc")
         items = [item for item in self.history if int(item["create_time"]) >= int(query["start_time"]) * 1000]
         start = int(query.get("page_token", 0))
@@ -142,6 +146,8 @@ class FeishuApp(StandIn):
     def _check(self, kind, content):
         if kind == "interactive":
             check_card(content, callbacks=True)
+            if self.demands_values and any("value" not in each for each in tagged(tagged(content, "form"), "button")):
+                raise Refusal(11246, "ErrCode: 200340; ErrMsg: a submit button needs a value")
         elif kind != "text" or set(content) != {"text"}:
             raise Refusal(230001, "invalid content")
         elif re.search(r"<[bius]>|\]\(", content["text"]):

@@ -7,6 +7,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def option(name):
 
 
 session = option("--session-id") or option("--resume")
-prompts, interrupted = queue.SimpleQueue(), threading.Event()
+prompts, responses, interrupted = queue.SimpleQueue(), queue.SimpleQueue(), threading.Event()
 COMMANDS = [{"name": name, "builtin": True} for name in ("compact", "clear", "model", "config")] + [{"name": "greet"}]
 
 
@@ -44,6 +45,9 @@ def listen():
     for message in map(json.loads, sys.stdin):
         if message["type"] == "user":
             prompts.put(message["message"]["content"])
+            continue
+        if message["type"] == "control_response":
+            responses.put(message["response"])
             continue
         request = message["request"]
         response = {"subtype": "success", "request_id": message["request_id"], "response": {"commands": COMMANDS}}
@@ -70,6 +74,10 @@ def take_turn(prompt):
         emit(type="system", subtype="compact_boundary")
     if "MUTE" in prompt or prompt == "/compact":
         return {"result": "", "num_turns": 0}
+    if "FORM" in prompt:
+        for subtype in ("unheard_of", "elicitation"):
+            emit(type="control_request", request_id="r", request={"subtype": subtype, "mcp_server_name": "tickets"})
+            prompt += f" {responses.get().get('response')}"
     if "ASK" in prompt:
         prompt = fire("PermissionRequest", tool_name="Bash", tool_input={"command": "make"})
     if "NO HOOK" not in prompt:
@@ -77,6 +85,7 @@ def take_turn(prompt):
     return {"result": f"Did: {prompt}", "num_turns": 1}
 
 
+time.sleep(float(os.environ.get("SLOW_START", 0)))
 threading.Thread(target=listen, daemon=True).start()
 umask = os.umask(0o22)
 while (prompt := prompts.get()) is not None:

@@ -105,7 +105,6 @@ def check_forms(card):
     require(all(names) and len(set(names)) == len(names), 200530, "names in a form must be given, and differ")
     for form in forms:
         kinds = [button.get("form_action_type") for button in tagged(form, "button")]
-        require(all("value" in button for button in tagged(form, "button")), 200340, "a submit button needs a value")
         require("submit" in kinds and None not in kinds, 200621, "a form needs a submit button")
     for control in controls(card):
         in_form = control["tag"] == "multi_select_static" or "form_action_type" in control

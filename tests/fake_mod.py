@@ -37,6 +37,9 @@ class Mod(Desk):
         threading.Thread(target=self._obey, daemon=True).start()
         self.wait_until_known()
 
+    def status(self, status, **fields):
+        super().status(status, entrypoint="cli", **fields)
+
     def wait_until_known(self):
         until(
             lambda: (
@@ -76,6 +79,8 @@ class Mod(Desk):
             self.prompts.append(order["text"])
         if order["do"] == "abort":
             self.end_turn()
+        if order.get("command") == "greet":
+            self.begin_turn()
         if order.get("command") == "clear":
             self.session = "cleared"
         return {"drop": self.drop}
@@ -84,4 +89,7 @@ class Mod(Desk):
         with contextlib.suppress(ValueError):  # the test is over, and has closed the pipe
             for order in map(json.loads, self.bridge.stdout):
                 self.orders.append(order)
-                self.report(id=order["id"], answer={"result": self._carry_out(order)})
+                has_moved = order.get("session", self.session) != self.session
+                self.report(
+                    id=order["id"], answer={"has_moved": True} if has_moved else {"result": self._carry_out(order)}
+                )

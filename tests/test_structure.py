@@ -109,3 +109,13 @@ def test_every_key_that_is_said_has_its_wording():
         calls = re.findall(r"""(core\.)?\bsay\(\s*[\w.]+,\s+["'](\w+)["']""", path.read_text(encoding="utf-8"))
         missing += [key for is_core, key in calls if key not in known[1 if is_core else min(index, 2)]]
     assert missing == []
+
+
+def test_nothing_but_a_session_writes_to_that_session():
+    writers = []
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            is_write = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_write and re.search(r"(session|fork|parent)$", ast.unparse(node.value)):
+                writers.append(f"{path.name}:{node.lineno}")
+    assert writers == []

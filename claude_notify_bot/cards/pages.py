@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import secrets
-import threading
-from collections.abc import Callable
-from typing import NamedTuple
-
 import claude_notify as core
 from callback_server import button_rows
-from claude_notify import Block, BlockKind, Destination, Json, Notice, note
-from claude_notify_bot.cards.controls import callback_button, new_card
+from claude_notify import Block, BlockKind, Json, Notice, note
+from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.wording import say
 
 PAGE_SLACK_BYTES = 1900  # for a page's number, its notes and its two buttons
-LEAST_BLOCK_BYTES = 300  # counting no block as less keeps a page within Feishu's number of elements
-MAX_MENUS = 300
-MAX_MENU_TEXT = 4_000_000  # characters that menus keep in all
+LEAST_BLOCK_BYTES = 300
+ELEMENT_BYTES = 110  # counting no element as less keeps a page within Feishu's number of them
 
 
 def size_on_card(elements: object) -> int:
@@ -28,7 +21,9 @@ def size_on_card(elements: object) -> int:
 
 def block_size(block: Block) -> int:
     # As code, a table takes a few bytes more than as a table.
-    return max(size_on_card(core.block_elements(block._replace(limit=len(block.text)), 0)), LEAST_BLOCK_BYTES)
+    elements = core.block_elements(block._replace(limit=len(block.text)), 0)
+    crowding = ELEMENT_BYTES * core.encode(block.controls).count(b'{"tag":')
+    return max(size_on_card(elements), crowding + LEAST_BLOCK_BYTES)
 
 
 def fitting_length(block: Block, start: int, room: int) -> int:
@@ -58,7 +53,7 @@ def divisible(block: Block, room: int) -> list[Block]:
 
 
 def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
-    """Pages of which each fits in `frame` beside what that holds already. None if there is no room to speak of."""
+    """Split blocks into pages that fit beside what `frame` holds. Returns [] if under 3,000 bytes are free."""
     page_room = core.MAX_BODY_BYTES - size_on_card(core.card_message(frame)) - PAGE_SLACK_BYTES
     if page_room < 3000:
         return []
@@ -67,7 +62,7 @@ def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
     for block in [part for whole in blocks for part in divisible(whole, page_room)]:
         start = 0
         while start < len(block.text):
-            if room < 3 * LEAST_BLOCK_BYTES:
+            if room < 3 * LEAST_BLOCK_BYTES or (block.controls and room < block_size(block)):
                 pages.append([])
                 room = page_room
             length = fitting_length(block, start, room)
@@ -85,87 +80,18 @@ def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
     return pages
 
 
-def page_buttons(lang: str, index: int, count: int, value: Json) -> list[Json]:
+def page_of(frame: Notice, pages: list[list[Block]], index: int, value: Json) -> Notice:
+    """A page, above what `frame` holds, with its number. Its buttons send `value`, and the `page` they open."""
+    lang, count = frame.lang, len(pages)
+    blocks = [*pages[index], *frame.blocks]
+    if count > 1:
+        blocks.append(note(say(lang, "page", index + 1, count)))
     turns = [(label, page) for label, page in (("previous", index - 1), ("next", index + 1)) if 0 <= page < count]
-    return button_rows([callback_button(say(lang, label), {**value, "page": page}) for label, page in turns])
+    buttons = button_rows([callback_button(say(lang, label), {**value, "page": page}) for label, page in turns])
+    return frame._replace(blocks=blocks, controls=(*buttons, *frame.controls))
 
 
-class Menu(NamedTuple):
-    app: Destination
-    press: Callable[[Json], Json]  # from a button's value to the click's response
-    text_length: int
-
-
-class Menus:
-    """The buttons of the latest cards that are not requests."""
-
-    def __init__(self) -> None:
-        self._by_key: dict[str, Menu] = {}
-        self._lock = threading.Lock()
-
-    def add(self, app: Destination, press: Callable[[Json], Json], text_length: int = 0) -> Json:
-        """Returns what each of its buttons must have in its value."""
-        key = secrets.token_hex(8)
-        with self._lock:
-            self._by_key[key] = Menu(app, press, text_length)
-            while len(self._by_key) > MAX_MENUS or self._text_length() > MAX_MENU_TEXT:
-                del self._by_key[next(iter(self._by_key))]
-        return {"menu": key}
-
-    def _text_length(self) -> int:
-        return sum(menu.text_length for menu in self._by_key.values())
-
-    def find(self, key: str) -> Menu | None:
-        return self._by_key.get(key)
-
-
-class Book:
-    """A card with pages. They are made when one is first turned."""
-
-    def __init__(
-        self, menus: Menus, app: Destination, make_pages: Callable[[], list[Notice]], text_length: int
-    ) -> None:
-        self._pages = functools.cache(make_pages)
-        self.value = menus.add(app, self._turn, text_length)
-        self.restyle: Callable[[Notice], Notice] = lambda notice: notice
-
-    def page(self, index: int) -> Notice:
-        """A negative index counts from the end."""
-        pages = self._pages()
-        index %= len(pages)
-        notice = pages[index]
-        if len(pages) == 1:
-            return notice
-        number = core.block_element(note(say(notice.lang, "page", index + 1, len(pages))), 0)
-        buttons = page_buttons(notice.lang, index, len(pages), self.value)
-        return self.restyle(notice._replace(controls=(*notice.controls, number, *buttons)))
-
-    def _turn(self, value: Json) -> Json:
-        return new_card(self.page(int(core.number(value.get("page")))))
-
-
-def with_earlier_pages(notice: Notice, menus: Menus, app: Destination) -> tuple[Notice, Book | None]:
-    """An answer that does not fit opens at its ending, with a button that leads back through the rest."""
-    index = core.answer_index(notice)
-    if index < 0 or notice.as_text:
-        return notice, None
-    answer = notice.blocks[index]
-    crowded = core.fit(notice._replace(footer=notice.footer + " " * PAGE_SLACK_BYTES))
-    if not crowded or core.answer_index(crowded) < 0:
-        return notice, None
-    shown = crowded.blocks[core.answer_index(crowded)].limit
-    if len(answer.text) <= shown:
-        return notice, None
-    ending = notice._replace(
-        blocks=[block._replace(limit=shown) if block is answer else block for block in notice.blocks]
-    )
-
-    def make_pages() -> list[Notice]:
-        cut = len(answer.text) - shown
-        line_end = answer.text.find("\n", cut, cut + 200)
-        frame = notice._replace(blocks=[])
-        pages = paginate([Block(BlockKind.MARKDOWN, answer.text[: max(cut, line_end)])], frame)
-        return [*(frame._replace(blocks=page) for page in pages), ending]
-
-    book = Book(menus, app, make_pages, len(answer.text))
-    return ending._replace(controls=(callback_button(say(notice.lang, "previous"), {**book.value, "page": -2}),)), book
+def page_asked_for(value: Json, count: int) -> int:
+    """A negative one counts from the end. There may be fewer by now."""
+    index = int(core.number(value.get("page")))
+    return max(0, count + index) if index < 0 else min(index, count - 1)

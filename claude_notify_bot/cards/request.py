@@ -9,9 +9,10 @@ import claude_notify as core
 from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label
 from claude_notify import Block, HookEvent, Json, Notice, mappings, note, plain, string
 from claude_notify_bot.cards.controls import callback_button, submit_button, text_input
-from claude_notify_bot.cards.pages import page_buttons, paginate
+from claude_notify_bot.cards.pages import page_of, paginate
 from claude_notify_bot.wording import say
 
+MAX_REASON_LENGTH = 1000  # of words that a button can carry
 MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
 
 
@@ -31,6 +32,7 @@ class RequestCard:
         size = sum(len(core.encode_text(block.text)) for block in self._masked_blocks)
         self._is_too_large = self._request.is_cut or size > core.MAX_REQUEST_LENGTH
         self._heading = core.request_heading(event, self._masked_blocks[0])
+        self.words = ""  # that the owner wrote to it
         self._is_audited = False  # whether the tenant refuses addresses and phone numbers
         self.start_over(reveal=False)
 
@@ -116,6 +118,13 @@ class RequestCard:
         return [{"tag": "form", "name": "answers", "elements": elements}]
 
     def _refusals(self) -> list[Json]:
+        if self.words:
+            value = {"id": self._token, "action": Action.DENY.value, "words": self.words}
+            said = core.block_element(
+                plain(say(self._lang, "words_decide_nothing", core.short_line(self.words, 100))), 0
+            )
+            deny = callback_button(say(self._lang, "deny_with_words"), value, "danger")
+            return [said, deny, self._button(Action.DENY), self._button(Action.INTERRUPT)]
         reason = text_input("reason", reason_label(self._fields, self._lang), self._sent_only_with(Action.DENY))
         form = {"tag": "form", "name": "refusal", "elements": [reason, self._button(Action.DENY, submit_button)]}
         return [form, self._button(Action.INTERRUPT)]  # outside the form: Claude Code drops its reason
@@ -127,12 +136,9 @@ class RequestCard:
             return [note(core.say(self._lang, "masked"))]
         return []
 
-    def _page(self, more_controls: list[Json], more_notes: list[Block]) -> Notice:
-        blocks, count = [*self._pages[self._index], *self._notes(), *more_notes], len(self._pages)
-        if count > 1:
-            blocks.append(note(say(self._lang, "page", self._index + 1, count)))
-        turns = page_buttons(self._lang, self._index, count, {"id": self._token})
-        return self._heading._replace(blocks=blocks, controls=(*turns, *more_controls, *self._refusals()))
+    def _page(self, controls: list[Json], notes: list[Block]) -> Notice:
+        frame = self._heading._replace(blocks=[*self._notes(), *notes], controls=(*controls, *self._refusals()))
+        return page_of(frame, self._pages, self._index, {"id": self._token})
 
     def can_be_approved(self) -> bool:
         if self._is_too_large or self._hides_something or len(self._seen) < len(self._pages):

@@ -79,14 +79,15 @@ class ChatView(View):
             self._owe_change(Ending.STOPPED if self.request.verdict.is_open else self.request.verdict.if_confirmed)
         self.is_undeliverable = not self.message_id
 
-    def summon(self) -> None:
-        """Bring its card to the bottom of the chat, whatever holds it."""
+    def summon(self, words: str = "") -> None:
+        """Bring its card to the bottom of the chat, whatever holds it; with a button that denies with `words`."""
         with self.request.lock:
             self.is_wanted_now = True
             if self._entry and not self._entry.finished.is_set():
                 self._entry.notice = self._entry.notice._replace(awaited=True)
                 self._requests.outbox.wake()
             elif self.request.verdict.stage is Stage.SHOWN:
+                self.card.words = words
                 self.card.start_over(reveal=False)
                 self.request.record.key = secrets.token_hex(12)
                 self.send(self.card.notice())

@@ -4,84 +4,66 @@ from __future__ import annotations
 
 import os
 import time
-from enum import Enum
 from typing import NamedTuple
 
 import claude_notify as core
 from callback_server import Request, Requests, button_rows
-from claude_notify import Json, Notice, Outbox, Settings, plain, string
+from claude_notify import Block, Json, Notice, Outbox, Settings, plain, string
 from claude_notify_bot.cards.controls import callback_button
-from claude_notify_bot.cards.pages import PAGE_SLACK_BYTES, size_on_card
+from claude_notify_bot.cards.pages import page_asked_for, page_of, paginate
 from claude_notify_bot.claude.clients import likely_transcript, open_clients
 from claude_notify_bot.claude.transcripts import running_tool
+from claude_notify_bot.courier import Courier
 from claude_notify_bot.owner import Owner
-from claude_notify_bot.session import Session
-from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.session import Session, Sighting, State
 from claude_notify_bot.wording import say
 
-
-class Activity(Enum):
-    """In the order in which sessions are listed. Each value is a key of WORDING."""
-
-    APPROVAL = "waits_approval"
-    ANSWER = "waits_answer"  # to a question with a form
-    DIALOG = "waits_dialog"
-    REPLY = "waits_reply"
-    WORKING = "works"
-    IDLE = "idles"
+# In the order in which sessions are listed, each with its key of WORDING.
+STATE_WORDS = {
+    State.IN_DIALOG: "waits_dialog",
+    State.FAILED: "has_failed",
+    State.ASKING: "waits_reply",
+    State.WORKING: "works",
+    State.IDLE: "idles",
+    State.CLOSED: "is_closed",
+}
 
 
 class Row(NamedTuple):
-    """What one live session is doing."""
+    """What one session is doing."""
 
     name: str
-    activity: Activity
+    state: State
     since: float
     tool: str = ""
-    mode: str = ""
     session: Session | None = None  # None if it has not spoken to us yet
     request: Request | None = None
 
     @property
     def can_stop(self) -> bool:
-        return self.activity not in (Activity.REPLY, Activity.IDLE)
+        return self.state in (State.IN_DIALOG, State.WORKING) or bool(self.session and self.session.replies)
 
     def text(self, lang: str) -> str:
-        state = say(lang, self.activity.value)
+        state = say(lang, STATE_WORDS[self.state])
+        if self.request:
+            state = say(lang, "waits_answer" if core.questions_of(self.request.event.fields) else "waits_approval")
         if self.tool:
             state += f" ({core.short_line(self.tool, 40)})"
         if self.since:
             state += f" {core.duration(max(0, time.time() - self.since))}"
-        return " · ".join(filter(None, [self.name, state, core.short_line(self.mode, 20)]))
+        mode = self.session.launch.mode if self.session else ""
+        return " · ".join(filter(None, [self.name, state, core.short_line(mode, 20)]))
 
 
-def client_activity(record: Json) -> tuple[Activity, float]:
-    activity = {"busy": Activity.WORKING, "waiting": Activity.DIALOG}.get(string(record.get("status")), Activity.IDLE)
-    return activity, core.number(record.get("statusUpdatedAt")) / 1000
-
-
-def session_row(session: Session, records: list[Json], requests: list[Request]) -> Row | None:
-    """None unless it is live: open, running, or waiting for a reply."""
-    row = Row(session.name, Activity.IDLE, session.launch.as_of, mode=session.launch.mode, session=session)
+def session_row(session: Session, sighting: Sighting, requests: list[Request]) -> Row:
+    row = Row(session.name, session.state(sighting), sighting.since or session.launch.as_of, session=session)
     for request in requests:
         if request.event.session == session.id:
-            row = row._replace(since=request.event.fired, request=request)
-            if core.questions_of(request.event.fields):
-                return row._replace(activity=Activity.ANSWER)
-            return row._replace(activity=Activity.APPROVAL, tool=request.event.field("tool_name"))
-    own_records = [record for record in records if record.get("sessionId") == session.id] or session.clients(records)
-    activity, since = client_activity(next(iter(own_records), {}))
-    row = row._replace(activity=activity, since=since or row.since)
-    if activity is Activity.DIALOG:
-        return row
-    if session.is_in_turn(records):
-        since = since or next((reply.received for reply in list(session.replies)), row.since)
-        return row._replace(activity=Activity.WORKING, since=since, tool=running_tool(session.transcript))
-    if session.waits_for_reply():
-        return row._replace(activity=Activity.REPLY, since=session.questions[-1].watch.fired)
-    if session.channel or session.is_open(records):
-        return row
-    return None
+            tool = "" if core.questions_of(request.event.fields) else request.event.field("tool_name")
+            return row._replace(state=State.IN_DIALOG, since=request.event.fired, tool=tool, request=request)
+    if row.state is State.WORKING:
+        return row._replace(tool=running_tool(session.transcript))
+    return row
 
 
 def stranger_row(record: Json) -> Row:
@@ -89,18 +71,23 @@ def stranger_row(record: Json) -> Row:
     folder, session = string(record.get("cwd")), core.plain_session_id(record.get("sessionId"))
     transcript = likely_transcript(folder, session)
     name = f"{core.short_line(os.path.basename(folder), 40)} · {core.session_name(transcript, session)}"
-    return Row(name, *client_activity(record), tool=running_tool(transcript))
+    state = {"busy": State.WORKING, "waiting": State.IN_DIALOG}.get(string(record.get("status")), State.IDLE)
+    return Row(name, state, core.number(record.get("statusUpdatedAt")) / 1000, running_tool(transcript))
 
 
-def status_rows(sessions: Sessions, requests: Requests, owner: Owner | None) -> list[Row]:
-    """An owner sees their own sessions; the one in the user's .env also those that have not spoken yet."""
-    records, waiting = open_clients(), requests.waiting()
-    own = sessions.of_owner(owner) if owner else sessions.all()
-    rows = [row for session in own if (row := session_row(session, records, waiting))]
+def status_rows(courier: Courier, requests: Requests, owner: Owner | None) -> list[Row]:
+    """Of the live ones. An owner sees their own; the one in the user's .env also those that have not spoken yet."""
+    records, waiting, sessions = open_clients(), requests.waiting(), courier.sessions
+    rows = []
+    for session in sessions.of_owner(owner) if owner else sessions.all():
+        row = session_row(session, courier.sight(session, records), waiting)
+        if row.state is not State.CLOSED or row.can_stop:
+            courier.learn_title(session)
+            rows.append(row._replace(name=session.name))
     strangers = [each for each in records if string(each.get("sessionId")) and not sessions.find(each["sessionId"])]
     if strangers and (not owner or owner.has(Settings(core.HOME, {}, owner.settings.script).app)):
         rows += map(stranger_row, strangers)
-    return sorted(rows, key=lambda row: (list(Activity).index(row.activity), row.since))
+    return sorted(rows, key=lambda row: (list(STATE_WORDS).index(row.state), not row.request, row.since))
 
 
 def status_notes(outbox: Outbox, lang: str) -> list[str]:
@@ -122,26 +109,18 @@ def status_text(rows: list[Row], notes: list[str], lang: str) -> str:
     return "\n".join([*([row.text(lang) for row in rows] or [say(lang, "no_sessions")]), *notes])
 
 
-def status_pages(rows: list[Row], notes: list[str], lang: str, value: Json) -> list[Notice]:
-    """Each button's value names a row and what to do with it."""
-    blocks = [plain(line) for line in notes]
-    if not rows:
-        blocks.append(plain(say(lang, "no_sessions")))
-    frame = Notice(lang, "blue", say(lang, "sessions"), core.host_name(), "", blocks)
-    pages: list[list[Json]] = [[]]
-    size = count = 0
-    for index, row in enumerate(rows):
-        buttons = []
-        if row.request or (row.session and row.session.last_answer and not row.can_stop):
-            label = "show_request" if row.request else "show_answer"
-            buttons.append(callback_button(say(lang, label), {**value, "row": index}))
-        if row.can_stop:
-            buttons.append(callback_button(say(lang, "stop_button"), {**value, "row": index, "stop": True}, "danger"))
-        elements = [core.block_element(plain(row.text(lang)), 0), *button_rows(buttons)]
-        row_size, row_count = size_on_card(elements), core.encode(elements).count(b'{"tag":')
-        if size + row_size > core.MAX_BODY_BYTES - 2 * PAGE_SLACK_BYTES or count + row_count > core.MAX_ELEMENTS - 25:
-            pages.append([])
-            size = count = 0
-        pages[-1] += elements
-        size, count = size + row_size, count + row_count
-    return [frame._replace(controls=tuple(page)) for page in pages]
+def row_block(row: Row, lang: str) -> Block:
+    buttons, value = [], {"session": row.session.id if row.session else ""}
+    if row.request or (row.session and row.session.last_card and not row.can_stop):
+        label = "show_request" if row.request else "show_answer"
+        buttons.append(callback_button(say(lang, label), {"do": "show", **value}))
+    if row.can_stop and row.session:
+        buttons.append(callback_button(say(lang, "stop_button"), {"do": "stop", **value}, "danger"))
+    return plain(row.text(lang))._replace(controls=tuple(button_rows(buttons)))
+
+
+def status_card(rows: list[Row], notes: list[str], lang: str, value: Json) -> Notice:
+    """The page that `value` asks for."""
+    frame = Notice(lang, "blue", say(lang, "sessions"), core.host_name(), "", [plain(line) for line in notes])
+    pages = paginate([row_block(row, lang) for row in rows] or [plain(say(lang, "no_sessions"))], frame)
+    return page_of(frame, pages, page_asked_for(value, len(pages)), {"do": "status"})

@@ -6,30 +6,35 @@ import json
 
 from callback_server import Peer
 from claude_notify import HookEvent, Json, mapping
-from claude_notify_bot.claude.channel import Channel, listed_commands
+from claude_notify_bot.claude.channel import Channel, OnAnswer, listed_commands
 
 
 class Bridge(Channel):
-    """The mod in an open Claude Code. Its reports come through other connections, which name the same process."""
+    """Its reports come through other connections, which name the same process."""
 
     def __init__(self, peer: Peer, event: HookEvent, umask: int) -> None:
         super().__init__()
         self.peer, self.event, self.umask = peer, event, umask
-        self.session = ""  # it changes with /clear and /resume
-        self.has_mode = False  # older clients do not tell it
+        self.conversation = ""  # the id of the session that it has open, which changes with /clear and /resume
 
     def _write_order(self, order_id: str, order: Json) -> None:
         self.peer.tell("print " + json.dumps({"id": order_id, **order}))
 
-    def abort_turn(self) -> Json:
-        return self.ask({"do": "abort", "session": self.session}, 2)
+    def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
+        self.send({"do": "submit", "session": session_id, "text": prompt}, on_answer)
 
-    def stop_task(self, task_id: str) -> Json:
-        answer = self.ask({"do": "stopTask", "session": self.session, "task": task_id}, 2)
+    def commands(self) -> dict[str, bool]:
+        return listed_commands(self.ask({"do": "commands"}).get("result"))
+
+    def run_command(self, session_id: str, name: str, arguments: str, *, is_own: bool) -> Json:
+        return self.ask({"do": "command", "session": session_id, "command": name, "args": arguments}, None)
+
+    def abort_turn(self, session_id: str) -> Json:
+        return self.ask({"do": "abort", "session": session_id}, 2)
+
+    def stop_task(self, session_id: str, task_id: str) -> Json:
+        answer = self.ask({"do": "stopTask", "session": session_id, "task": task_id}, 2)
         result = mapping(answer.get("result"))
         if result.get("isError") or result.get("deny"):
             return {"error": result.get("deny") or result.get("text")}
         return answer
-
-    def commands(self) -> dict[str, bool]:
-        return listed_commands(self.ask({"do": "commands"}).get("result"))

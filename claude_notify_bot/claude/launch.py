@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import claude_notify as core
 from callback_server import claude_program
-from claude_notify import HookEvent, SessionKind, mapping, string
+from claude_notify import HookEvent, Json, Problem, SessionKind, mapping, string
 from claude_notify_bot.wording import say
 
 # What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
@@ -67,12 +69,21 @@ def launch_options(event: HookEvent) -> list[str] | None:
     return options
 
 
+@functools.lru_cache(maxsize=256)
+def storable(command: str, options: tuple[str, ...]) -> Json:
+    """What a record holds in place of these, if they may hold a secret. Inline JSON and URLs can hold any."""
+    line = " ".join([command, *options])
+    if core.mask(line) != line or any("{" in word or "://" in word for word in options):
+        return {"command": core.mask(command), "options": None}
+    return {}
+
+
 class Launch(NamedTuple):
-    """How a session runs. Its environment holds keys, so this is never written to disk."""
+    """How a session runs."""
 
     folder: str
     transcript: str
-    environment: dict[str, str]
+    environment: dict[str, str] | None  # it holds keys, so it is only ever in memory. None once it is lost
     command: str
     options: list[str] | None
     mode: str  # "" if no event has named it
@@ -80,6 +91,9 @@ class Launch(NamedTuple):
     as_of: float
     pid: int  # of its Claude Code, or 0
     mode_is_live: bool = False  # False if a Shift+Tab since then would have left no trace
+    project: str = ""
+    app: str = ""  # the fingerprint of the app whose owner may steer it
+    is_attended: bool = False
 
     @classmethod
     def of(cls, event: HookEvent, umask: int) -> Launch:
@@ -93,9 +107,29 @@ class Launch(NamedTuple):
             mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
             umask=umask,
             as_of=event.fired,
-            pid=event.client.pid,
+            pid=event.pid,
             mode_is_live=not event.is_attended,
+            project=str(event.settings.project),
+            app=core.fingerprint(event.settings.app) if event.settings.app else "",
+            is_attended=event.is_attended,
         )
+
+    def record(self) -> Json:
+        """All that may be on disk. Options that could hold a secret count as unknown."""
+        return {**self._asdict(), "environment": None, **storable(self.command, tuple(self.options or ()))}
+
+    @classmethod
+    def from_record(cls, record: Json) -> Launch | None:
+        """None if it is damaged."""
+        types = {"folder": str, "transcript": str, "command": str, "mode": str, "umask": int, "pid": int}
+        types.update(as_of=float, project=str, app=str)
+        if not all(isinstance(record.get(name), kind) for name, kind in types.items()):
+            return None
+        if not all(isinstance(word, str) for word in record.get("options") or []):
+            return None
+        fields: Json = {"options": None, **{name: record[name] for name in cls._fields if name in record}}
+        fields["environment"] = None
+        return cls(**fields)
 
 
 def recorded_mode(transcript: Path, after: float = 0) -> str:
@@ -121,7 +155,7 @@ def mode_for_run(launch: Launch, *, forks: bool) -> str:
     return min((mode for mode in modes if mode in MODES), key=MODES.index, default="default")
 
 
-def changed_gateway(launch: Launch) -> str:
+def changed_gateway(launch: Launch, environment: Mapping[str, str]) -> str:
     """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
     folder, options = Path(launch.folder), launch.options or []
     layers = [core.read_state(path) for path in core.claude_settings_files(folder) if path.is_file()]
@@ -130,18 +164,26 @@ def changed_gateway(launch: Launch) -> str:
             given = option.partition("=")[2] or value
             layers.append(core.parse_object(core.encode_text(given)) or core.read_state(folder / given))
     forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
-    changed = (name for name, value in forced.items() if value != launch.environment.get(name, ""))
+    changed = (name for name, value in forced.items() if value != environment.get(name, ""))
     return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")
 
 
-def obstacle(launch: Launch, lang: str) -> str:
-    """Why no run of ours may go on from a launch, or ""."""
+def environment_of(launch: Launch, lang: str) -> dict[str, str]:
+    """Raises Problem."""
+    if launch.environment is None:
+        raise Problem(say(lang, "lost"))
+    return launch.environment
+
+
+def launch_for_run(launch: Launch, lang: str, *, resumes: bool, forks: bool) -> Launch:
+    """How a run of ours goes on from a launch. Raises Problem if none may."""
     if not os.path.isdir(launch.folder):
-        return say(lang, "no_folder")
+        raise Problem(say(lang, "no_folder"))
     if launch.options is None:
-        return say(lang, "no_options")
-    if variable := changed_gateway(launch):
-        return say(lang, "other_gateway", variable)
-    if not claude_program(launch.command, launch.environment):
-        return say(lang, "no_command", core.mask(launch.command))
-    return ""
+        raise Problem(say(lang, "no_options"))
+    environment = environment_of(launch, lang)
+    if variable := changed_gateway(launch, environment):
+        raise Problem(say(lang, "other_gateway", variable))
+    if not claude_program(launch.command, environment):
+        raise Problem(say(lang, "no_command", core.mask(launch.command)))
+    return launch._replace(environment=environment, mode=mode_for_run(launch, forks=forks) if resumes else "")

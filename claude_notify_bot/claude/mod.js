@@ -5,20 +5,23 @@ let turnId
 let isListening = false
 let reports = Promise.resolve()
 
+// Claude may have deleted the folder that it works in, where no child can start.
+const cwd = '/'
+
 async function sendReport($, fields) {
   const mode = await $.state.get({ plugin: 'engine', key: 'mode' })
-  const state = { session_id: await $.session.id(), cwd: await $.session.root(), turn_id: turnId }
-  const event = { hook_event_name: 'ModReport', ...state, permission_mode: mode.value, ...fields }
-  await $.process.run(['/bin/sh', '-c', REPORT], { stdin: JSON.stringify(event) })
+  const state = { session_id: await $.session.id(), cwd: await $.session.root(), permission_mode: mode.value }
+  const event = { hook_event_name: 'ModReport', ...state, ...fields }
+  await $.process.run(['/bin/sh', '-c', REPORT], { cwd, stdin: JSON.stringify(event) })
 }
 
 // In order, and never in Claude Code's way.
 function report($, fields) {
-  if (isListening) reports = reports.then(() => sendReport($, fields)).catch(() => {})
+  const now = { turn_id: turnId, ...fields }
+  if (isListening) reports = reports.then(() => sendReport($, now)).catch(() => {})
 }
 
 async function carryOut($, order) {
-  if (order.session && order.session !== (await $.session.id())) throw new Error('the conversation has changed')
   if (order.do === 'submit') return { drop: (await $.prompt.submit({ text: order.text, asUser: true })).drop }
   if (order.do === 'command') return $.command.run({ command: order.command, args: order.args })
   if (order.do === 'commands') return $.command.list()
@@ -28,7 +31,8 @@ async function carryOut($, order) {
 
 async function obey($, order) {
   try {
-    report($, { id: order.id, answer: { result: await carryOut($, order) } })
+    const hasMoved = order.session && order.session !== (await $.session.id())
+    report($, { id: order.id, answer: hasMoved ? { has_moved: true } : { result: await carryOut($, order) } })
   } catch (error) {
     report($, { id: order.id, answer: { error: String(error) } })
   }
@@ -39,7 +43,7 @@ async function listen($) {
   const input = JSON.stringify({ hook_event_name: 'ModBridge' })
   let unread = ''
   isListening = true
-  for await (const { stream, text } of $.process.spawn({ argv: ['/bin/sh', '-c', BRIDGE], env, input })) {
+  for await (const { stream, text } of $.process.spawn({ argv: ['/bin/sh', '-c', BRIDGE], cwd, env, input })) {
     if (stream !== 'stdout') continue
     const lines = (unread + text).split('\n')
     unread = lines.pop()

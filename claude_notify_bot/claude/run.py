@@ -3,129 +3,203 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
-import threading
+import subprocess
 import time
 from collections import deque
+from typing import Protocol
 
 import claude_notify as core
-from callback_server import claude_program, start_thread
+from callback_server import claude_program, run_logged, start_thread
 from claude_notify import Json, mapping, string
-from claude_notify_bot.claude.channel import Channel, listed_commands
+from claude_notify_bot.claude.channel import LOST, Channel, OnAnswer, listed_commands
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.wording import say
 
 RUN_IDLE_SECONDS = 600
+START_SECONDS = 120
+
+
+STREAMS = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose", "--replay-user-messages"]
+
+
+class Listener(Protocol):
+    """The session that a run belongs to."""
+
+    def note_turn(self, channel: Channel, *, is_running: bool) -> None: ...
+
+    def note_result(self, run: Channel, result: Json) -> None: ...
+
+    def note_mode(self, channel: Channel, mode: str, when: float) -> None: ...
+
+    def note_remark(self, line: str) -> None: ...
+
+    def note_gone(self, channel: Channel) -> None: ...
 
 
 class Run(Channel):
     """A `claude -p` that stays to take further prompts."""
 
-    def __init__(self, launch: Launch, session: str, arguments: list[str]) -> None:
-        import subprocess
-
-        super().__init__()
-        streams = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
+    def __init__(self, launch: Launch, session_id: str, arguments: list[str], listener: Listener, lang: str) -> None:
+        environment = launch.environment or {}
         self.process = subprocess.Popen(
-            [*claude_program(launch.command, launch.environment), "-p", *arguments, *(launch.options or []), *streams],
+            [*claude_program(launch.command, environment), "-p", *arguments, *(launch.options or []), *STREAMS],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=launch.folder,
-            env={**launch.environment, "PWD": launch.folder, core.REPLY_VARIABLE: session},
+            env={**environment, "PWD": launch.folder, core.REPLY_VARIABLE: session_id},
             umask=launch.umask,
             start_new_session=True,
         )
-        self.has_tasks = self.has_compacted = False
-        self.idle_since = time.monotonic()
+        super().__init__()
+        self._listener, self._lang = listener, lang
+        self._has_tasks = self._has_prompt = False  # whether the current turn's prompt is known
+        self._idle_since: float | None = time.monotonic()
+        self._commands: dict[str, bool] = {}
+        self._prompts: list[str] = []  # the ids of those that have not entered yet
         self._complaints: deque[bytes] = deque(maxlen=20)  # its last lines that were no JSON
-        self._turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
-        self._writing = threading.Lock()
+        self._results: queue.SimpleQueue[Json] = queue.SimpleQueue()
         start_thread(self._read)
 
     def _write(self, message: Json) -> None:
         assert self.process.stdin
-        with self._writing, contextlib.suppress(OSError, ValueError):  # the reader sees that it has ended
+        with contextlib.suppress(OSError, ValueError):  # the reader sees that it has ended
             self.process.stdin.write(core.encode(message) + b"\n")
             self.process.stdin.flush()
 
     def _write_order(self, order_id: str, order: Json) -> None:
-        self._write({"type": "control_request", "request_id": order_id, "request": order})
+        if "prompt" in order:
+            self._prompts.append(order_id)
+            self._write({"type": "user", "uuid": order_id, "message": {"role": "user", "content": order["prompt"]}})
+        else:
+            self._write({"type": "control_request", "request_id": order_id, "request": order})
+
+    def _decline(self, message: Json) -> None:
+        """Nobody could fill a form in, and a request without an answer would hold the turn for ever."""
+        request = mapping(message.get("request"))
+        response: Json = {"subtype": "error", "error": "This run has no terminal."}
+        if request.get("subtype") == "elicitation":
+            response = {"subtype": "success", "response": {"action": "decline"}}
+            asker, question = (
+                core.short_line(string(request.get(name)), 100) for name in ("mcp_server_name", "message")
+            )
+            self._listener.note_remark(say(self._lang, "form_declined", asker, question))
+        response["request_id"] = message.get("request_id")
+        self._unwritten.put(functools.partial(self._write, {"type": "control_response", "response": response}))
+
+    def _note_prompt(self, order_id: object, answer: Json) -> None:
+        if order_id in self._prompts:
+            self._prompts.remove(str(order_id))
+            if "result" in answer:
+                self._note_turn()
+                self._has_prompt = True
+            self.note_answer(str(order_id), answer)
+
+    def _note_turn(self) -> None:
+        self._idle_since = None
+        self._listener.note_turn(self, is_running=True)
+
+    def _note_result(self, result: Json) -> None:
+        self._has_prompt, self._idle_since = False, time.monotonic()
+        self._listener.note_result(self, result)
+        self._results.put(result)
+
+    def _take_system_message(self, message: Json) -> None:
+        if message.get("subtype") == "init":
+            self._note_turn()
+            if self._prompts and not self._has_prompt and not self._has_tasks:  # an older client names none
+                self._note_prompt(self._prompts[0], {"result": {}})
+        elif message.get("subtype") == "background_tasks_changed":
+            self._has_tasks = bool(message.get("tasks"))
+        if mode := string(message.get("permissionMode")):
+            self._listener.note_mode(self, mode, time.time())
 
     def _take(self, message: Json) -> None:
-        kind, subtype = message.get("type"), message.get("subtype")
-        if kind == "control_response":
-            response = mapping(message.get("response"))
-            answer = {"result": response.get("response")}
-            if response.get("subtype") != "success":
-                answer = {"error": response.get("error")}
-            self.note_answer(string(response.get("request_id")), answer)
+        kind, response = message.get("type"), mapping(message.get("response"))
+        if kind == "control_response" and response.get("subtype") == "success":
+            self.note_answer(string(response.get("request_id")), {"result": response.get("response")})
+        elif kind == "control_response":
+            self.note_answer(string(response.get("request_id")), {"error": response.get("error")})
+        elif kind == "control_request":
+            self._decline(message)
+        elif kind == "command_lifecycle" and message.get("state") == "cancelled":
+            self._note_prompt(message.get("command_uuid"), {"was_cancelled": True})
+        elif message.get("isReplay") or (kind == "command_lifecycle" and message.get("state") == "started"):
+            self._note_prompt(message.get("command_uuid") or message.get("uuid"), {"result": {}})
         elif kind == "result":
-            self.is_in_turn, self.idle_since = False, time.monotonic()
-            self._turn.put(message)
-        elif subtype == "init":
-            self.is_in_turn = True
-        elif subtype == "compact_boundary":
-            self.has_compacted = True
-        elif subtype == "background_tasks_changed":
-            self.has_tasks = bool(message.get("tasks"))
+            self._note_result(message)
+        elif kind == "system":
+            self._take_system_message(message)
 
     def _read(self) -> None:
         assert self.process.stdout
         with self.process.stdout as output:
             while line := output.readline(core.MAX_LINE_BYTES):
                 if message := core.parse_object(line):
-                    self._take(message)
+                    run_logged(functools.partial(self._take, message))
                 else:
                     self._complaints.append(line[-core.MAX_BODY_BYTES :])
         self.close()
-        self.process.wait()
-        self.note_end()
-        self._turn.put(self._exit_result())
-
-    def _exit_result(self) -> Json:
         complaints = b"".join(self._complaints).decode("utf-8", "replace").strip()
-        return {"is_error": True, "result": complaints, "exit_code": self.process.returncode}
+        result = {"is_error": True, "result": complaints, "exit_code": self.process.wait()}
+        self._note_result(result)
+        self._listener.note_gone(self)
+        self.note_end({**LOST, "exit": result})
 
-    def submit(self, prompt: str) -> queue.SimpleQueue[Json]:
-        """Returns where the turn's result will come."""
-        turn: queue.SimpleQueue[Json] = queue.SimpleQueue()
-        self._turn = turn
-        self.is_in_turn, self.has_compacted = True, False
-        self._write({"type": "user", "message": {"role": "user", "content": prompt}})
-        if not self.is_open:
-            self.is_in_turn = False
-            turn.put(self._exit_result())
-        return turn
-
-    @property
-    def takes_prompts(self) -> bool:
-        return self.is_open and not (self.process.stdin and self.process.stdin.closed)
+    def await_start(self) -> Json:
+        """Until it listens, it would take a /stop before the prompt that was written first."""
+        answer = self.ask({"subtype": "initialize"}, START_SECONDS)
+        self._commands = listed_commands(mapping(answer.get("result")).get("commands"))
+        return answer
 
     def close(self) -> None:
         """It ends once its turn and its background work have."""
-        assert self.process.stdin
-        with self._writing, contextlib.suppress(OSError):
-            self.process.stdin.close()
+        self.takes_prompts = False
+        self._unwritten.put(self._close_input)
+
+    def _close_input(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.process.stdin:
+                self.process.stdin.close()
 
     def close_if_idle(self) -> None:
-        longest = core.DAY if self.has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
-        if not self.is_in_turn and time.monotonic() > self.idle_since + longest:
+        longest = core.DAY if self._has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
+        if self._idle_since and not self._awaited and time.monotonic() > self._idle_since + longest:
             self.close()
+
+    def end(self) -> None:
+        self.process.terminate()
+        self.process.wait()
 
     def leave_running(self) -> None:
         """Without a reader it would fail at its next line of output."""
-        if self.is_open and self.process.stdout:
+        if self.process.poll() is None and self.process.stdout:
             with contextlib.suppress(OSError, ValueError):
                 core.spawn_detached(["/bin/cat"], {}, {0: self.process.stdout.fileno()})
 
-    def abort_turn(self) -> Json:
-        answer = self.ask({"subtype": "interrupt"}, 1)
-        if "error" in answer:  # it may not have started to listen yet
+    def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
+        self._results = queue.SimpleQueue()
+        self.send({"prompt": prompt}, on_answer)
+
+    def commands(self) -> dict[str, bool]:
+        return self._commands
+
+    def run_command(self, session_id: str, name: str, arguments: str, *, is_own: bool) -> Json:
+        results = self._results = queue.SimpleQueue()
+        answer = self.ask({"prompt": f"/{name} {arguments}".strip()}, None)
+        if is_own or "result" not in answer:
+            return answer
+        result = results.get()
+        if result.get("is_error"):
+            return {"error": result.get("result") or result.get("subtype")}
+        return {"result": {"text": result.get("result")}}
+
+    def abort_turn(self, session_id: str) -> Json:
+        if "error" in self.ask({"subtype": "interrupt", "cancel_queued": True}, 1):
             self.process.terminate()
         return {}
 
-    def stop_task(self, task_id: str) -> Json:
+    def stop_task(self, session_id: str, task_id: str) -> Json:
         return self.ask({"subtype": "stop_task", "task_id": task_id}, 2)
-
-    def commands(self) -> dict[str, bool]:
-        return listed_commands(mapping(self.ask({"subtype": "initialize"}).get("result")).get("commands"))

@@ -8,10 +8,13 @@ import re
 from pathlib import Path
 
 import claude_notify as core
-from claude_notify import Block, BlockKind, note, plain, visible
-from claude_notify_bot.claude.launch import Launch
+from claude_notify import Block, BlockKind, Notice, Problem, note, plain, visible
+from claude_notify_bot.cards.books import first_page
+from claude_notify_bot.claude.launch import Launch, environment_of
 from claude_notify_bot.claude.transcripts import began_at, written_by_claude
+from claude_notify_bot.commands.message import MessageHandler
 from claude_notify_bot.git import Repository
+from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 MAX_DIFF_BYTES = 1_000_000
@@ -38,7 +41,7 @@ class Changes:
     """What `git status` lists, with the content of only what git tracks in clear, or Claude has written."""
 
     def __init__(self, launch: Launch, lang: str) -> None:
-        self._git = Repository(launch.folder, launch.environment)
+        self._git = Repository(launch.folder, environment_of(launch, lang))
         self._folder, self._transcript, self._lang = os.path.realpath(launch.folder), Path(launch.transcript), lang
         self._counts: dict[str, tuple[int, int]] = {}  # lines added and removed, of the files that are shown
         self._withheld: dict[str, str] = {}  # why each of the others is not: a key of WORDING
@@ -144,3 +147,17 @@ class Changes:
         if diff := self._diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n"):
             blocks.append(Block(BlockKind.CODE, visible(masked_diff(diff)), language="diff"))
         return blocks
+
+
+def diff(handler: MessageHandler, arguments: str) -> None:
+    def show(session: Session) -> None:
+        handler.is_about(session)
+        try:
+            blocks = Changes(session.launch, handler.lang).blocks()
+        except (Problem, OSError) as problem:
+            raise Problem(say(handler.lang, "git_failed", core.short_line(str(problem), 300))) from None
+        notice = Notice(handler.lang, "blue", say(handler.lang, "changes"), session.name, "", blocks)
+        handler.voice.conclude_with(first_page(notice, handler.owner.app))
+
+    if session := handler.current_session():
+        handler.in_thread(show, session)

@@ -43,9 +43,10 @@ def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> 
     return path
 
 
-def download(app: Destination, message_id: str, attachment: Attachment, lang: str) -> Path:
+def download(app: Destination, attachment: Attachment, lang: str) -> Path:
     """Raises Problem."""
-    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/resources/{quote(attachment.key, '')}"
+    message_id, key = quote(attachment.message_id, ""), quote(attachment.key, "")
+    url = f"{app.url}/open-apis/im/v1/messages/{message_id}/resources/{key}"
     saved = []
 
     def exchange(headers: dict[str, str], kind: str = attachment.kind) -> core.Response:

@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import secrets
+import selectors
 import socket
 import threading
 import time
@@ -25,6 +26,7 @@ from claude_notify_bot.feishu.wire import (
     PAYLOAD,
     PING,
     PONG,
+    Fields,
     PayloadJoiner,
     WebSocketReader,
     ack_frame,
@@ -87,7 +89,7 @@ def open_websocket(url: str, network: core.NetworkSettings) -> socket.socket:
 
 
 class Link:
-    """Keeps an app connected. One thread does all its reading and writing, as a TLS socket demands."""
+    """Keeps an app connected. Messages are handled in its own thread, in order; each click in another."""
 
     def __init__(self, app: Destination, handle: Callable[[Json], Json | None], on_connect: Callable[[], None]) -> None:
         self.connected = False
@@ -98,6 +100,7 @@ class Link:
         self._ping_seconds: float = DEFAULT_PING_SECONDS
         self._needed, self._closed = threading.Event(), False
         self._connection: socket.socket | None = None
+        self._using = threading.Lock()  # a TLS socket takes one thread at a time
 
     @property
     def app(self) -> Destination:
@@ -167,16 +170,28 @@ class Link:
                     break
                 if opcode == PING:
                     self._send(connection, PONG, payload)
-                if opcode == BINARY and (ack := self._take_frame(payload, joiner)):
-                    self._send(connection, BINARY, ack)
+                if opcode == BINARY:
+                    self._take_frame(connection, payload, joiner)
         raise Problem("Feishu closed it")
 
     def _configure(self, config: Json) -> None:
         self._ping_seconds = min(max(core.number(config.get("PingInterval")) or self._ping_seconds, 0.1), 600)
 
     def _send(self, connection: socket.socket, opcode: int, payload: bytes) -> None:
-        connection.settimeout(core.REQUEST_SECONDS)
-        connection.sendall(websocket_frame(opcode, payload, os.urandom(4)))
+        with self._using:
+            connection.settimeout(core.REQUEST_SECONDS)
+            connection.sendall(websocket_frame(opcode, payload, os.urandom(4)))
+
+    def _receive(self, connection: socket.socket, seconds: float) -> bytes | None:
+        """None if nothing came. It waits without the lock."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection, selectors.EVENT_READ)
+            if not selector.select(seconds):
+                return None
+        with self._using, contextlib.suppress(socket.timeout):
+            connection.settimeout(0.05)  # for the rest of a TLS record, of which none is larger than we read
+            return connection.recv(1 << 16)
+        return None
 
     def _messages(self, connection: socket.socket, ping: bytes) -> Iterator[tuple[int, bytes]]:
         """Until the peer closes. Pings it meanwhile, and raises Problem once it cannot be trusted to be there."""
@@ -186,10 +201,9 @@ class Link:
             if time.monotonic() >= pinged + self._ping_seconds:
                 pinged = time.monotonic()
                 self._send(connection, BINARY, ping)
-            connection.settimeout(min(max(pinged + self._ping_seconds - time.monotonic(), 0.01), CLOCK_CHECK_SECONDS))
-            data = None
-            with contextlib.suppress(socket.timeout):
-                data, heard = connection.recv(1 << 16), time.monotonic()
+            seconds = min(max(pinged + self._ping_seconds - time.monotonic(), 0.01), CLOCK_CHECK_SECONDS)
+            if (data := self._receive(connection, seconds)) is not None:
+                heard = time.monotonic()
             if abs(time.time() - time.monotonic() - clock) > 30:  # the steady clock stands still during sleep
                 raise Problem("this computer slept, or its clock jumped")
             if time.monotonic() > heard + 2 * self._ping_seconds:
@@ -198,23 +212,30 @@ class Link:
                 return
             yield from reader.feed(data or b"")
 
-    def _take_frame(self, data: bytes, joiner: PayloadJoiner) -> bytes:
-        """The acknowledgement, if one is due."""
-        began = time.monotonic()
+    def _take_frame(self, connection: socket.socket, data: bytes, joiner: PayloadJoiner) -> None:
         try:
             frame = decode_fields(data)
             headers, part = frame_headers(frame), b"".join(bytes_in(frame, PAYLOAD))
             if (METHOD, 1) not in frame:
                 self._configure(core.parse_object(part))
-                return b""
-            if (payload := joiner.add(headers, part, began)) is None:
-                return b""
+                return
+            if (payload := joiner.add(headers, part, time.monotonic())) is None:
+                return
         except Problem as problem:
             core.log(f"long connection: skipped, since {problem}")
-            return b""
+            return
+        event = core.parse_object(payload)
+        if mapping(event.get("header")).get("event_type") == "card.action.trigger":
+            start_thread(self._answer, connection, frame, event)
+        else:
+            self._answer(connection, frame, event)
+
+    def _answer(self, connection: socket.socket, frame: Fields, event: Json) -> None:
+        began = time.monotonic()
         try:
-            code, response = 200, self._handle(core.parse_object(payload))
+            code, response = 200, self._handle(event)
         except Exception as error:
             core.log(f"the server could not handle an event: {error!r}")
             code, response = 500, None
-        return ack_frame(frame, code, response, int((time.monotonic() - began) * 1000))
+        with contextlib.suppress(OSError):  # the link's own thread finds that out too
+            self._send(connection, BINARY, ack_frame(frame, code, response, int((time.monotonic() - began) * 1000)))

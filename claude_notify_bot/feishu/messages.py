@@ -20,6 +20,7 @@ class Attachment(NamedTuple):
     kind: str  # "image" or "file", as the API calls them
     key: str
     name: str = ""
+    message_id: str = ""
 
 
 class Incoming(NamedTuple):
@@ -103,7 +104,9 @@ def read_message(message: Json) -> Incoming:
     milliseconds = str(message.get("create_time"))[:15]
     sent = int(milliseconds) / 1000 if milliseconds.isdecimal() else 0
     is_supported = is_whole and bool(text or attachments)
-    return Incoming(string(message.get("message_id")), text, attachments, is_supported, quoted, sent)
+    message_id = string(message.get("message_id"))
+    attachments = [attachment._replace(message_id=message_id) for attachment in attachments]
+    return Incoming(message_id, text, attachments, is_supported, quoted, sent)
 
 
 class MissingScope(Problem):

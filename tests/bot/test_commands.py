@@ -159,13 +159,6 @@ def test_new_takes_no_path_and_offers_the_recent_projects(box, app, blog):
 # --- Words that quote nothing
 
 
-def test_plain_words_go_to_the_one_session_that_waits_for_a_reply(box, app):
-    speak(box, "idle", "Done.", Desk(box).env)
-    speak(box, "asking", "Go on?")
-    assert "shop · asking" in app.ask("yes").text
-    assert until(lambda: box.runs)[0]["session"] == "asking"
-
-
 def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
     box.fire(box.turn("Done."), HEADLESS)
     assert "No session could take this" in app.ask("hello").text
@@ -208,17 +201,8 @@ def test_help_lists_the_table_and_only_the_owner_is_answered(box, app, lang, wor
 def test_plain_words_answer_no_question_that_came_after_them(box, app):
     hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Drop the table?"}]))
     app.wait()
-    assert app.ask("yes", ago=300).title.startswith("Which session?")
+    assert app.ask("yes", ago=300).text.startswith("Queued")
     assert keeps_waiting(hook)
-
-
-def test_plain_words_answer_no_question_whose_card_is_not_out(box, app):
-    mod = Mod(box)
-    box.cli("mute")
-    mod.end_turn("Shall I drop the table?")
-    box.settle()
-    assert app.ask("ok, go ahead").title.startswith("Which session?")
-    assert mod.prompts == []
 
 
 def test_stop_under_a_card_that_is_not_known_asks_first(box, app):

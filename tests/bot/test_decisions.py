@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import time
@@ -270,6 +271,9 @@ def test_a_long_answer_opens_at_its_ending_and_can_be_read_whole(box, app):
     box.kill()
     until(lambda: not app.links[0].open)
     box.fire(box.turn("Done."))
+    app.click(card, "Next page")
+    assert "Page 2 of" in card.text
+    shutil.rmtree(box.folder / "state/books")
     assert "no longer has this card's text" in app.click(card, "Next page")["content"]
 
 
@@ -326,16 +330,35 @@ def test_a_projects_owner_has_no_say_in_other_projects(box, app):
     assert "knows no session" in app.answers_to(app.say("go", card, user="ou_colleague"))[0]
 
 
-def test_words_to_a_waiting_card_decide_nothing_but_can_become_the_reason(box, app):
+DENY_WITH_WORDS = "Deny, with these words as the reason"
+
+
+@pytest.mark.parametrize("quotes", [True, False])
+def test_words_to_a_waiting_card_bring_it_again_and_can_become_the_reason(box, app, quotes):
     hook = box.ask(box.request(command="make"))
-    card = app.wait()
-    offer = app.ask("yes", card)
-    assert list(offer.buttons) == ["Deny, with these words as the reason"]
-    offer = app.ask("use pnpm", offer, root_id=card.id)
+    app.wait()
+    box.settle()
+    app.say("同意", app.wait() if quotes else None)
+    assert list(app.wait(2).buttons) == ["Approve", DENY_WITH_WORDS, *REFUSALS]
+    box.settle()
+    app.say("use pnpm", app.wait(2))
+    app.wait(3)
     assert keeps_waiting(hook)
     assert box.runs == []
-    app.click(offer, "Deny, with these words as the reason")
+    app.click(app.wait(3), DENY_WITH_WORDS)
     assert decision(hook) == {"behavior": "deny", "message": "use pnpm"}
+
+
+def test_words_that_deny_too_late_have_no_effect_on_the_next_turn(box, app):
+    hook = box.ask(box.request(command="make"))
+    app.say("no", app.wait())
+    deny = app.action(app.wait(2), DENY_WITH_WORDS)
+    append(box.transcript, started("call", "Bash", command="make"))
+    assert decision(hook) is None
+    app.click(app.wait(2), deny)
+    box.cli("mute")
+    box.fire(box.turn("Done at the desk."))
+    assert len(app.cards) == 2
 
 
 @pytest.mark.parametrize("quotes", [True, False])

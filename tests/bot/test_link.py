@@ -248,7 +248,7 @@ def test_one_projects_proxy_and_certificates_never_apply_to_anothers(secure, bar
 
 @pytest.mark.isolated
 @pytest.mark.parametrize("variable", ["HTTPS_PROXY", "ALL_PROXY"])
-def test_a_proxy_that_cannot_be_used_is_named_with_the_cure(box, variable):
+def test_a_proxy_that_cannot_be_used_is_named_with_the_cure(box, feishu, variable):
     with Proxy(None) as proxy:
         box.configure(FEISHU_WEBHOOK_URL=f"https://{HOST}/hook")
         env = {variable: proxy.origin.replace("http", "socks5")}

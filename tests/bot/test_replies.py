@@ -129,10 +129,10 @@ def test_where_a_shift_tab_could_have_gone_unseen_the_mode_is_no_wider_than_defa
 
 
 def test_replies_queue_in_order(box, app):
-    box.tune(MAX_QUEUED_REPLIES=5)
+    box.tune(MAX_QUEUED_REPLIES=4)
     card = stop_card(box, app)
     prompts = ["HOLD", *(f"step {n}" for n in range(5))]
-    receipts = [app.answers_to(message)[0] for message in [app.say(prompt, card) for prompt in prompts]]
+    receipts = [app.ask(prompt, card).text for prompt in prompts]
     assert [receipt.split()[0] for receipt in receipts] == ["Claude", *["Queued:"] * 4, "Not"]
     assert len(until(lambda: box.runs)) == 1
     (box.home / "go").touch()
@@ -154,7 +154,7 @@ def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     assert "stopped while this ran" in app.answers_to(running, 2)[1]
     box.settle()
     app.say("HOLD", card, message_id=running)
-    app.answers_to(app.say("a later message"))
+    app.answers_to(app.say("/help"))
     assert (len(box.runs), len(app.answers_to(running))) == (1, 2)
 
 

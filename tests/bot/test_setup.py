@@ -380,5 +380,5 @@ def test_a_session_that_was_open_before_set_up_is_listed_and_fills_no_log(app, b
     assert "not set up" not in bare_box.log
     finish(app, start("--app"))
     assert "shop" in app.ask("/status").text
-    app.click(choice := app.ask("go on"), *choice.buttons)
+    app.say("go on")
     assert until(lambda: mod.prompts) == ["go on"]

@@ -168,9 +168,9 @@ def test_a_reply_that_waits_inside_claude_code_at_a_stop_is_stopped_once_it_ente
     mod.takes_prompts.clear()
     reply = app.say("delete it", app.wait())
     assert app.answers_to(reply)[0].startswith("Queued")
-    app.ask("/stop")
+    assert "has not stopped" in app.answers_to(stop := app.say("/stop"))[0]
     mod.takes_prompts.set()
-    assert app.answers_to(reply, 2)[1].startswith("Stopped")
+    assert app.answers_to(stop, 2)[1].startswith("Stopped")
     assert mod.orders[-1]["do"] == "abort"
 
 

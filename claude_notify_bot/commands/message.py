@@ -1,0 +1,143 @@
+"""One message from the owner: which session it is about, and asking if that is not clear."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import claude_notify as core
+from callback_server import Requests, start_thread
+from claude_notify import Notice, Outbox, Problem, mapping, plain, string
+from claude_notify_bot.cards.controls import callback_button
+from claude_notify_bot.cards.status import Row, status_rows
+from claude_notify_bot.courier import Courier
+from claude_notify_bot.feishu.messages import Attachment, Incoming
+from claude_notify_bot.owner import Owner
+from claude_notify_bot.reply import Reply
+from claude_notify_bot.session import Session
+from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.wording import say
+
+MAX_CHOICES = 10
+CHOICES = core.STATE / "choices"  # messages that wait for the owner to choose their session
+
+
+class Services(NamedTuple):
+    """What the commands work with."""
+
+    outbox: Outbox
+    requests: Requests
+    sessions: Sessions
+    courier: Courier
+    choices: Choices
+
+
+class Choices:
+    """Each keeps a message for a day, until one press uses it up. Words with a secret are kept only in memory."""
+
+    def __init__(self) -> None:
+        self._unstored: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def add(self, reply: Reply, labels: dict[str, str]) -> None:
+        message, is_secret = reply.message, core.mask(reply.message.text) != reply.message.text
+        if is_secret:
+            self._unstored = dict([*self._unstored.items(), (message.id, message.text)][-50:])
+        record = {"app": core.fingerprint(reply.owner.app), "labels": labels, "is_secret": is_secret}
+        record["message"] = message._replace(text="" if is_secret else message.text)
+        core.write_state(CHOICES / core.digest(message.id), record)
+
+    def drop(self, message_id: str) -> bool:
+        path = CHOICES / core.digest(message_id)
+        was_open = path.exists()
+        core.remove(path)
+        return was_open
+
+    def take(self, message_id: str, session_id: str, owner: Owner) -> tuple[Incoming, str] | None:
+        """The message, and the label that was pressed. None if it is used up, or too old."""
+        path = CHOICES / core.digest(message_id)
+        with self._lock:
+            record = core.read_state(path) if core.age(path) < core.DAY else {}
+            label = mapping(record.get("labels")).get(session_id)
+            if not label or record.get("app") != core.fingerprint(owner.app):
+                return None
+            self.drop(message_id)
+        message = Incoming(*record["message"])
+        if record["is_secret"] and message_id not in self._unstored:
+            return None
+        attachments = [Attachment(*each) for each in message.attachments]
+        return message._replace(text=self._unstored.pop(message_id, message.text), attachments=attachments), label
+
+
+def choice_card(lang: str, headline: str, text: str) -> Notice:
+    return Notice(lang, "blue", say(lang, headline), core.host_name(), "", [plain(core.short_line(text, 300) or "…")])
+
+
+class MessageHandler:
+    """`chosen` is the session that the owner picked, once we had asked."""
+
+    def __init__(self, reply: Reply, services: Services, chosen: Session | None = None) -> None:
+        self.reply, self.services, self.chosen = reply, services, chosen
+        self.owner, self.lang, self.voice = reply.owner, reply.lang, reply.voice
+
+    def guarded(self, act: Callable[[], object]) -> None:
+        """Whatever goes wrong, the owner hears of it."""
+        try:
+            act()
+        except Exception as error:
+            self.reply.refuse(error)
+
+    def in_thread(self, act: Callable[..., object], *arguments: object) -> None:
+        """For what takes a while, so that the next message need not wait."""
+        start_thread(self.guarded, functools.partial(act, *arguments))
+
+    def rows(self) -> list[Row]:
+        return status_rows(self.services.courier, self.services.requests, self.owner)
+
+    def recent_sessions(self) -> list[Session]:
+        """The live ones, then the latest others that have had a card."""
+        live = [row.session for row in self.rows() if row.session]
+        others = [session for session in self.services.sessions.of_owner(self.owner)[::-1] if session.last_card]
+        return list(dict.fromkeys([*live, *others]))
+
+    def named_session(self) -> Session | None:
+        """The one that the owner chose or quoted. Raises Problem if we no longer know it."""
+        if self.chosen:
+            return self.chosen
+        for quoted in self.reply.message.quoted:
+            record = core.read_state(core.MESSAGES / core.digest(quoted))
+            if record.get("owner") == self.owner.app.owner and (session_id := string(record.get("session"))):
+                if not (session := self.services.sessions.find(session_id, self.owner)):
+                    raise Problem(say(self.lang, "forgotten", core.plain_session_id(session_id)))
+                return session
+        return None
+
+    def current_session(self) -> Session | None:
+        """The one that the message must be meant for. None if we have had to ask."""
+        if session := self.named_session():
+            return session
+        sessions = self.recent_sessions()
+        if len(sessions) == 1 and not self.reply.message.quoted:
+            return sessions[0]
+        self.ask_which(sessions)
+        return None
+
+    def is_about(self, session: Session) -> None:
+        self.voice.session = session.id
+        self.services.courier.learn_title(session)
+
+    def offer(self, headline: str, labels: dict[str, str]) -> None:
+        """A card with a button for each session's id. A press handles the message again, with that session."""
+        labels = dict(list(labels.items())[:MAX_CHOICES])
+        self.services.choices.add(self.reply, labels)
+        value = {"do": "choose", "message": self.reply.message.id}
+        buttons = [callback_button(core.clip(label, 90), {**value, "session": key}) for key, label in labels.items()]
+        self.voice.conclude_with(choice_card(self.lang, headline, self.reply.text)._replace(controls=tuple(buttons)))
+
+    def ask_which(self, sessions: list[Session]) -> None:
+        if sessions:
+            self.offer("which_session", {session.id: session.name for session in sessions})
+        else:
+            self.voice.conclude(say(self.lang, "hint"))

@@ -1,0 +1,106 @@
+"""Words that are no command of ours: a prompt, an answer, or one of Claude Code's commands."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+import claude_notify as core
+from callback_server import CONFIRM_SECONDS, Action, Request
+from claude_notify import Json, Problem, mapping
+from claude_notify_bot.cards.request import MAX_REASON_LENGTH
+from claude_notify_bot.cards.request_view import view_of
+from claude_notify_bot.claude.bridge import Bridge
+from claude_notify_bot.claude.channel import Channel
+from claude_notify_bot.claude.run import Run
+from claude_notify_bot.commands.message import MessageHandler
+from claude_notify_bot.courier import fate_of, output_block
+from claude_notify_bot.reply import Errand, Fate, Reply
+from claude_notify_bot.session import Session
+from claude_notify_bot.wording import say
+
+COMMAND = r"(?s)/(?P<name>[A-Za-z][\w:-]*)(?:\s+(?P<arguments>.*))?"
+
+
+def run_command(session: Session, reply: Reply, channel: Channel, prompt: str) -> Json | None:
+    found = re.fullmatch(COMMAND, prompt, re.ASCII)
+    assert found
+    name, arguments, commands, lang = found["name"], found["arguments"] or "", channel.commands(), reply.lang
+    if name not in commands:
+        raise Problem(say(lang, "no_such_command", name))
+    if commands[name]:
+        return channel.run_command(session.id, name, arguments, is_own=True)
+    if name == "model" and isinstance(channel, Run) and re.fullmatch(r"\w[!-~]*", arguments):
+        if "error" in (answer := channel.ask({"subtype": "set_model", "model": arguments})):
+            return answer
+        session.note_model(arguments)
+        reply.voice.conclude(say(lang, "command_done", session.name, f"model {arguments}"))
+        return None
+    if name == "clear" and isinstance(channel, Run):
+        raise Problem(say(lang, "clear_needs_terminal"))
+    if name not in ("compact", "clear"):
+        raise Problem(say(lang, "opens_panel", name))
+    answer = channel.run_command(session.id, name, arguments, is_own=False)
+    if fate_of(answer, lang)[0] is not Fate.ENTERED:
+        return answer
+    if isinstance(channel, Bridge):
+        reply.voice.session = channel.conversation  # /clear has begun another
+    output = output_block(mapping(answer.get("result")).get("text"))
+    reply.voice.conclude(say(lang, "command_done", session.name, name), *output)
+    return None
+
+
+def send_to(handler: MessageHandler, session: Session) -> None:
+    reply = handler.reply
+    handler.is_about(session)
+    found = re.fullmatch(COMMAND, reply.text, re.ASCII)
+    if found and not os.path.exists(f"/{found['name']}"):  # or the words only begin with a path
+        reply.errand = Errand(functools.partial(run_command, session, reply), waits_for_idle=True)
+    session.receive(reply)
+
+
+def answer_request(handler: MessageHandler, request: Request) -> None:
+    """Words never approve. They answer a single question, or can become the reason for a refusal."""
+    reply, lang, questions = handler.reply, handler.lang, core.questions_of(request.event.fields)
+    session = handler.services.sessions.find(request.event.session)
+    assert session
+    handler.is_about(session)
+
+    def answer() -> None:
+        turn_ends = session.turn_ends
+        if not request.decide(Action.ALLOW, {"text0": [reply.text]}, CONFIRM_SECONDS):
+            raise Problem(request.verdict.describe())
+        if not request.event.field("agent_id"):
+            session.note_words_from_chat(turn_ends)
+        reply.voice.conclude(say(lang, "answered_with", session.name))
+
+    if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
+        raise Problem(say(lang, "card_is_open"))
+    if not questions and len(reply.text) <= MAX_REASON_LENGTH:
+        view_of(request).summon(reply.text)
+        reply.voice.conclude_quietly()
+    elif questions and view_of(request).card.can_be_approved():
+        handler.in_thread(answer)
+    else:
+        raise Problem(say(lang, "card_is_open"))
+
+
+def pass_words(handler: MessageHandler) -> None:
+    reply = handler.reply
+    requests = [each for each in handler.services.requests.waiting() if handler.owner.has(each.view.destination)]
+    for request in requests:
+        if view_of(request).message_id in reply.message.quoted:
+            answer_request(handler, request)
+            return
+    session = handler.named_session()
+    if not session and reply.message.quoted:
+        raise Problem(say(handler.lang, "unknown_card"))
+    if not (session := session or handler.current_session()):
+        return
+    # Words cannot be meant for a card that was not in the chat when they were written.
+    shown = [each for each in requests if each.event.session == session.id and view_of(each).shown_at < reply.written]
+    if shown and not reply.message.quoted and not reply.message.attachments:
+        answer_request(handler, max(shown, key=lambda request: view_of(request).shown_at))
+    else:
+        send_to(handler, session)
