@@ -75,6 +75,8 @@ if TYPE_CHECKING:
 WORDING = {
     # Buttons, and what they grant.
     "approve": ("批准运行", "Approve"),
+    "approve_edit": ("批准", "Approve"),
+    "refuse_edit": ("拒绝", "Deny"),
     "always_allow": ("始终允许", "Always allow"),
     "refuse": ("拒绝运行", "Deny"),
     "refuse_and_stop": ("拒绝并中断", "Deny and interrupt"),
@@ -88,7 +90,7 @@ WORDING = {
     "grant_rules": ("以后不再询问 {}", "stop asking about {}"),
     "wildcard": ("，其中 * 匹配任意内容", ", where * matches anything"),
     "grant_folders": ("允许访问目录 {}", "give access to the folder {}"),
-    "grant_mode": ("把权限模式切换为 {}", "change the permission mode to {}"),
+    "grant_mode": ("把权限模式切换为「{}」", 'change the permission mode to "{}"'),
     "edits_unasked": ("：文件编辑和 rm、mv 等文件命令都不再询问", ": edits, and file commands such as rm, run unasked"),
     "other_grant": ("应用这项更改：{}", "apply this change: {}"),
     "for_session": ("（仅本次会话）", " (this session only)"),
@@ -96,8 +98,8 @@ WORDING = {
     "for_team": ("（本项目的所有人，写入 .claude/settings.json）", " (everyone here, in .claude/settings.json)"),
     "for_user": ("（你的所有项目）", " (all your projects)"),
     "mode_after_plan": (
-        "「批准计划」之后的权限模式是 default：每次编辑都会询问。",
-        'After "Approve the plan", the permission mode is default: each edit is asked about.',
+        "「批准计划」之后的权限模式是「手动审批」：每次编辑都会询问。",
+        'After "Approve the plan", the permission mode is "manual": each edit is asked about.',
     ),
     # The page.
     "cut": (
@@ -162,6 +164,23 @@ WORDING = {
     ),
 }
 say = functools.partial(core.say, wording=WORDING)
+# As the terminal names them.
+MODE_NAMES = {
+    "default": ("手动审批", "manual"),
+    "manual": ("手动审批", "manual"),
+    "acceptEdits": ("自动接受编辑", "accept edits"),
+    "plan": ("计划模式", "plan mode"),
+    "auto": ("自动模式", "auto mode"),
+    "dontAsk": ("不询问", "don't ask"),
+    "bypassPermissions": ("跳过权限检查", "bypass permissions"),
+}
+
+
+def mode_name(mode: str, lang: str) -> str:
+    if mode in MODE_NAMES:
+        return core.say(lang, mode, wording=MODE_NAMES)
+    return core.short_line(mode, 30)
+
 
 # --- 2. Connections ---------------------------------------------------------------------------------------------------
 
@@ -312,6 +331,8 @@ def offered_actions(fields: Json, lang: str) -> dict[Action, str]:
         allow, deny = "answer", "decline"
     elif is_plan(fields):
         allow, deny = "approve_plan", "revise_plan"
+    elif fields.get("tool_name") in core.EDITING_TOOLS:
+        allow, deny = "approve_edit", "refuse_edit"
     labels = {Action.ALLOW: allow}
     modes = [suggestion.get("mode") for suggestion in suggestions_of(fields) if suggestion.get("type") == "setMode"]
     if modes == ["acceptEdits"]:
@@ -335,7 +356,7 @@ def describe_grant(suggestion: Json, lang: str) -> str:
     elif scope and kind == "addDirectories" and isinstance(suggestion.get("directories"), list):
         grant = say(lang, "grant_folders", ", ".join(map(str, suggestion["directories"])))
     elif scope and kind == "setMode":
-        grant = say(lang, "grant_mode", suggestion.get("mode"))
+        grant = say(lang, "grant_mode", mode_name(string(suggestion.get("mode")), lang))
         if suggestion.get("mode") == "acceptEdits":
             grant += say(lang, "edits_unasked")
     else:
@@ -408,6 +429,10 @@ def decision_for(fields: Json, action: Action, form: Form) -> Json:
     if action is Action.ALWAYS:
         decision["updatedPermissions"] = suggestions_of(fields)
     return decision
+
+
+def hook_output(decision: Json) -> str:
+    return json.dumps({"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}})
 
 
 def form_digest(action: Action, form: Form) -> str:
@@ -832,7 +857,6 @@ class Request:
         may_have_yes = is_one_of_several and self._signs.key_was_pressed() and not self._signs.yes_leaves_sign()
         if is_unsure := may_have_yes and not action.approves:
             decision.pop("interrupt", None)  # a late refusal is merely ignored
-        output = {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
         with self.lock:
             # A last look: after a "Yes" in the terminal, an interrupt would abort the running command.
             choice = Choice.of(self.event.fields, action, form)
@@ -840,7 +864,7 @@ class Request:
                 store_verdict(self.token, self.verdict)
                 self.view.note_decision()
                 for hook in self._hooks:
-                    hook.tell(f"print {json.dumps(output)}")
+                    hook.tell(f"print {hook_output(decision)}")
         self.changed.set()
         self.ended.wait(patience)
         return is_first and self.verdict.ending is Ending.ANSWERED
@@ -1132,8 +1156,8 @@ def plan_html(markdown: str) -> str:
 def block_html(block: Block) -> str:
     if block.kind is BlockKind.PLAN:
         return plan_html(block.text)
-    if block.kind is BlockKind.PLAIN:
-        return paragraph(block.text)
+    if block.kind in (BlockKind.PLAIN, BlockKind.NOTE):
+        return paragraph(block.text, "note" if block.kind is BlockKind.NOTE else "")
     text = shown(block.text)
     if block.language == "diff":
         marked = {"+": "<ins>{}</ins>", "-": "<del>{}</del>"}
@@ -1677,7 +1701,11 @@ class Dispatcher:
         elif event.name == "PermissionRequest" and envelope["waits"] and not peer.has_left():
             event = self._in_context(event, umask)
             has_buttons = event.settings.destination and (self.bot or not event.settings.app)
-            if has_buttons and (seconds := seconds_to_wait(event)):
+            if self.bot and self.bot.needs_no_approval(event):
+                peer.tell(f"print {hook_output({'behavior': 'allow'})}")
+                next(peer.lines(), None)
+                peer.dismiss()
+            elif has_buttons and (seconds := seconds_to_wait(event)):
                 self._take_request(event, peer, string(envelope.get("token")), seconds)
             else:
                 with self.under_way:

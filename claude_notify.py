@@ -2907,6 +2907,8 @@ MAX_ELEMENTS = 200
 WORDING = {
     "asks": ("Claude 等你回复", "Claude needs your reply"),
     "done": ("Claude 已完成", "Claude has finished"),
+    "still_working": ("Claude 仍在工作", "Claude is still working"),
+    "plan_file": ("计划文件：{}", "Plan file: {}"),
     "failed": ("Claude 出错停止", "Claude stopped on an error"),
     "waits": ("Claude 在等你", "Claude is waiting for you"),
     "permission": ("Claude 请求权限", "Claude needs permission"),
@@ -3039,17 +3041,19 @@ class Notice(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{self.headline} · {self.where}"
+        return " · ".join(filter(None, [self.headline, self.where]))
 
 
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h {minutes}m"
-    if minutes:
-        return f"{minutes}m {rest}s"
-    return f"{rest}s"
+def duration(seconds: float, lang: str = "en", parts: int = 2) -> str:
+    """In its largest units."""
+    units = [(DAY, " 天", "d"), (3600, " 小时", "h"), (60, " 分钟", "m"), (1, " 秒", "s")]
+    first = next((index for index, unit in enumerate(units) if seconds >= unit[0]), 3)
+    words: list[str] = []
+    for size, chinese, english in units[first : first + parts]:
+        count, seconds = divmod(max(0, int(seconds)), size)
+        if count or not words:
+            words.append(f"{count}{english if lang == 'en' else chinese}")
+    return " ".join(words).replace("分钟 ", "分 ")
 
 
 def plain_text(text: str) -> Json:
@@ -3100,7 +3104,7 @@ def card_message(notice: Notice) -> Json:
     header = {"template": notice.colour, "title": plain_text(notice.title)}
     if notice.asked:
         header["subtitle"] = plain_text(notice.asked)
-    preview = without_mentions(f"{notice.where} · {notice.asked or notice.headline}")
+    preview = without_mentions(" · ".join(filter(None, [notice.where, notice.asked or notice.headline])))
     config = {"update_multi": True, "width_mode": "fill", "summary": {"content": preview}}
     card = {"schema": "2.0", "config": config, "header": header, "body": {"elements": elements}}
     return {"msg_type": "interactive", "card": card}
@@ -3112,7 +3116,7 @@ def text_message(notice: Notice) -> Json:
         text = beginning(block)
         if block.kind is BlockKind.MARKDOWN and block.is_cut:
             text = "..." + block.text[len(block.text) - block.limit :]
-        if block.label != say(notice.lang, "answer"):
+        if block.label not in ("", say(notice.lang, "answer")):
             text = f"{block.label}\n{text}"
         parts.append(text)
     if notice.buttons:
@@ -4072,12 +4076,25 @@ def request_blocks(fields: Json, lang: str, conceal: Conceal = lambda text, labe
             blocks.append(plain(conceal(values[0], "")))
         else:
             blocks += content_blocks_of(values, lang, conceal)
+    if name == "ExitPlanMode" and string(arguments.get("planFilePath")):
+        blocks.append(note(say(lang, "plan_file", conceal(arguments.pop("planFilePath"), ""))))
     # A known tool's switches that are off say nothing.
     rest = {key: value for key, value in arguments.items() if value is not False or not tool.subject}
     if rest or not blocks:
         text = "\n".join(argument_lines(rest, conceal)) or "{}"
         blocks.append(Block(BlockKind.LITERAL, text, say(lang, "arguments")))
     return [with_blanks_counted(block, lang) for block in blocks]
+
+
+def with_short_paths(event: HookEvent) -> Json:
+    """A request's fields, with the file that it is about named from the project, if it is plainly inside that."""
+    arguments, project = mapping(event.fields.get("tool_input")), str(event.settings.project)
+    name = TOOLS.get(event.field("tool_name"), OTHER_TOOL).subject
+    path = string(arguments.get(name))
+    is_inside = path.startswith(project + os.sep) and os.path.normpath(path) == path and event.field("cwd") == project
+    if not (name.endswith("_path") and is_inside) or path[len(project) + 1] == "~":
+        return event.fields
+    return {**event.fields, "tool_input": {**arguments, name: path[len(project) + 1 :]}}
 
 
 def search_length(fields: Json, shown: int) -> int:
@@ -4222,17 +4239,33 @@ def resume_command(session: str, folder: str) -> str:
     return visible(mask(f"cd {shlex.quote(folder)} && claude --resume {session}"))
 
 
+def repository_of(worktree: Path) -> Path | None:
+    """The main folder, for one of its linked worktrees."""
+    with contextlib.suppress(Problem):
+        if found := re.match(r"gitdir: (.+)/\.git/worktrees/", read_settings_file(worktree / ".git")):
+            return worktree / found[1]
+    return None
+
+
+def project_name(project: Path) -> str:
+    if repository := repository_of(project):
+        return short_line(f"{repository.name}/{project.name}", 60)
+    return short_line(project.name, 60)
+
+
 def session_name(transcript: Path, session: str) -> str:
     return short_line(session_title(transcript) or session[:8], 60)
 
 
 def new_notice(event: HookEvent, headline: str, colour: str, asked: str, blocks: list[Block]) -> Notice:
     settings, session = event.settings, event.session
-    names = [host_name(), short_line(settings.project.name, 60), session_name(event.transcript, session)]
+    names = [project_name(settings.project), session_name(event.transcript, session)]
+    if not settings.app:  # an app is named after its computer
+        names.insert(0, host_name())
     footer = ""
     if event.from_chat and event.session_kind is SessionKind.HEADLESS:
         footer = say(settings.lang, "pick_up", resume_command(session, str(event.folder)))
-    elif session:
+    elif session and (not event.is_attended or event.client.has_died()):
         footer = mask(f"claude --resume {session}")
     return Notice(
         lang=settings.lang,
@@ -4251,8 +4284,8 @@ def new_notice(event: HookEvent, headline: str, colour: str, asked: str, blocks:
 def turn_notice(event: HookEvent, turn: Turn, headline: str, colour: str, asked: str, blocks: list[Block]) -> Notice:
     notice, lang = new_notice(event, headline, colour, asked, blocks), event.settings.lang
     footer = []
-    if turn.began:
-        footer.append(say(lang, "took", duration(max(0, turn.ended - turn.began))))
+    if turn.began and turn.ended >= turn.began + 1:
+        footer.append(say(lang, "took", duration(turn.ended - turn.began, lang)))
     if event.takes_replies and event.session:
         footer.append(say(lang, "reply_hint"))
     return notice._replace(footer=" · ".join(filter(None, [*footer, notice.footer])))
@@ -4352,12 +4385,15 @@ def plan_stop(event: HookEvent, turn: Turn) -> Plan:
     if turn.text != turn.final:
         answer = mask(turn.text[-MAX_ANSWER_LENGTH:])
     limit = settings["STOP_MESSAGE_MAX_LENGTH"]
-    blocks.append(Block(BlockKind.MARKDOWN, answer or say(lang, "no_text"), say(lang, "answer"), limit=limit))
+    label = say(lang, "answer") if blocks else ""
+    blocks.append(Block(BlockKind.MARKDOWN, answer or say(lang, "no_text"), label, limit=limit))
     blocks += turn_notes(event, turn)
     asked = re.sub(f"{BOLD}|`|^#+ ", r"\1", question[-400:] or final.partition("\n")[0][:400])
     topic, headline, colour = Topic.REPORT, "done", "green"
     if question:
         topic, headline, colour = Topic.QUESTION, "asks", "orange"
+    elif running_tasks(event, "subagent", "workflow"):
+        headline, colour = "still_working", "blue"
     notice = turn_notice(event, turn, headline, colour, asked, blocks)
     wants_summary = settings.llm.mode == "compress_all" or (settings.llm.mode == "smart" and bool(question))
     return Plan(reason, notice, topic, *turn_identity(event, turn, question), wants_summary and bool(turn.text))
@@ -4411,7 +4447,7 @@ def permission_notice(event: HookEvent, grants: list[Block], closing: str) -> No
     """One card for a request, cut if need be. Nothing is approved on it."""
     lang = event.settings.lang
     # More than can fit is masked, so that the cut splits no secret.
-    request = MaskedRequest(event.fields, lang, grants, search_length(event.fields, 3 * MAX_BODY_BYTES))
+    request = MaskedRequest(with_short_paths(event), lang, grants, search_length(event.fields, 3 * MAX_BODY_BYTES))
     blocks = [part for block in request.masked for part in folded_plan(block, lang)]
     if request.is_cut:
         blocks[0] = blocks[0]._replace(text=blocks[0].text + " ", limit=min(len(blocks[0].text), MAX_BODY_BYTES))

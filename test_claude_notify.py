@@ -633,7 +633,22 @@ def test_the_stop_card(plan, accepted):
     assert card.title == f"Claude 等你回复 · {where}"
     assert card["card"]["config"]["summary"]["content"] == f"{where} · Push?"
     assert (card.elements[0]["tag"], card.elements[0]["expanded"]) == ("collapsible_panel", False)
-    assert card.text == "思考过程\nHm.\n**答复**\nDone. Push?\n用时 2m 5s · claude --resume abc-123"
+    assert card.text == "思考过程\nHm.\n**答复**\nDone. Push?\n用时 2 分 5 秒 · claude --resume abc-123"
+
+
+def test_a_card_says_nothing_needless(home, tmp_path):
+    (tmp_path / ".git").write_text("gitdir: /src/shop/.git/worktrees/fix\n")
+    app = {"FEISHU_APP_ID": "cli_a", "FEISHU_APP_SECRET": "s", "FEISHU_OWNER_ID": "ou_a", "NOTIFY_LANG": "en"}
+    terminal = {**app, "CLAUDE_CODE_ENTRYPOINT": "cli"}
+    transcript = append(tmp_path / "a.jsonl", user("go"), assistant("Go on?"))
+    fields = {"transcript_path": str(transcript), "cwd": str(tmp_path), "session_id": "s"}
+    notice = cn.plan_event(hook_event(fields, terminal)).notice
+    assert (notice.where, notice.footer, notice.blocks[0].label) == (f"shop/{tmp_path.name} · go", "", "")
+    assert cn.plan_event(hook_event(fields, app)).notice.footer == "claude --resume s"
+    for path, shown in [("src/a.py", "src/a.py"), ("../a.py", f"{tmp_path}/../a.py"), ("~/a", f"{tmp_path}/~/a")]:
+        request = {"hook_event_name": "PermissionRequest", "tool_name": "Read"}
+        event = hook_event({**fields, **request, "tool_input": {"file_path": f"{tmp_path}/{path}"}}, terminal)
+        assert shown in [block.text for block in cn.plan_event(event).notice.blocks]
 
 
 def test_the_stop_card_in_english(card, monkeypatch):
@@ -644,7 +659,7 @@ def test_the_stop_card_in_english(card, monkeypatch):
 
 
 def test_without_thinking_the_rest_is_the_same(card, monkeypatch):
-    rest = card(thinking("Hm."), "Done.").elements[1:]
+    rest = card(thinking("Hm."), "Done.").elements[2:]
     assert card(thinking(""), "Done.").elements == rest
     monkeypatch.setenv("STOP_THINKING_MAX_LENGTH", "0")
     assert card(thinking("Hm."), "Done.").elements == rest
@@ -657,7 +672,7 @@ def test_thinking_is_cut(card, project, configured, length):
 
 
 def test_a_long_answer_keeps_its_ending_and_its_code_stays_code(card):
-    answer = card("Start.\n```py\n" + "a < b\n" * 2000 + "```\nShip it?").elements[1]["content"]
+    answer = card("Start.\n```py\n" + "a < b\n" * 2000 + "```\nShip it?").elements[0]["content"]
     assert answer.startswith("...\n\n```py\n")
     assert answer.endswith("a < b\n```\nShip it?")
     assert 5000 <= len(answer) < 5020

@@ -7,7 +7,19 @@ from collections.abc import Callable
 
 import claude_notify as core
 from callback_server import Peer, Requests, order_for, settings_in, wait_until
-from claude_notify import Delivery, Destination, HookEvent, Json, Notice, Outbox, OutboxEntry, Problem, Settings
+from claude_notify import (
+    Delivery,
+    Destination,
+    HookEvent,
+    Json,
+    Notice,
+    Outbox,
+    OutboxEntry,
+    Problem,
+    Settings,
+    mapping,
+    string,
+)
 from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.request_view import ChatView
@@ -19,11 +31,12 @@ from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands.message import CHOICES, Choices, Services
 from claude_notify_bot.courier import Courier
-from claude_notify_bot.feishu.files import FILE_SECONDS, FILES
+from claude_notify_bot.feishu.files import FILE_SECONDS, FILES, was_sent_to
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.questions import Questions
 from claude_notify_bot.sessions import MAX_SESSIONS, RECORDS
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
+from claude_notify_bot.topics import Mention, Topics
 from claude_notify_bot.trial import Trial, await_link
 
 
@@ -35,7 +48,7 @@ class Bot:
         self._questions = Questions(outbox)
         self._courier = Courier(requests, self._questions)
         self._sessions = self._courier.sessions
-        self._services = Services(outbox, requests, self._sessions, self._courier, Choices())
+        self._services = Services(outbox, requests, self._sessions, self._courier, Choices(), Topics())
         self._chats: dict[tuple[str, str], Chat] = {}
         self._lock = threading.Lock()
 
@@ -75,6 +88,11 @@ class Bot:
             session.note_turn_end(has_failed=event.name == "StopFailure")
         return event
 
+    def needs_no_approval(self, event: HookEvent) -> bool:
+        """Reading a file that the owner sent to that very session."""
+        path = string(mapping(event.fields.get("tool_input")).get("file_path"))
+        return event.field("tool_name") == "Read" and bool(event.session) and was_sent_to(event.session, path)
+
     def note_card(self, card: core.PendingCard) -> None:
         """Before it is held."""
         if card.plan.topic is core.Topic.QUESTION:
@@ -101,6 +119,9 @@ class Bot:
         if not (chat := self._chats.get((destination.url, destination.app_id))):
             return
         chat.link.wake(destination._replace(reply_to="", replaces=""))  # a card's buttons must be heard
+        if entry.notice.session and result.message_id and not destination.replaces:
+            mention = Mention(entry.attempted_at, entry.notice.session, is_unprompted=True)
+            self._services.topics.note(destination, mention)
         if not destination.follows_up:
             chat.note_chat(destination, result.chat_id)
             if session := self._sessions.find(entry.notice.session):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-import weakref
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
@@ -17,13 +17,15 @@ from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.commands import PRESSES, carry_out, command_in
 from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.feishu.link import Link
-from claude_notify_bot.feishu.messages import Incoming, MissingScope, history, read_message
+from claude_notify_bot.feishu.messages import Incoming, history, read_message
+from claude_notify_bot.feishu.scopes import MissingScope
 from claude_notify_bot.inbox import Inbox
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, Voice, text_notice
 from claude_notify_bot.wording import say
 
 CATCH_UP_RETRY_SECONDS = 1.0
+MAX_RECALLABLE = 100  # the latest messages
 LATE_SECONDS = 600  # an older message is reported, not run
 CHATS = core.STATE / "chats"  # for each owner, their chat's id and up to when it has been heard
 
@@ -38,6 +40,8 @@ def clicked(action: Json) -> tuple[Json, Form]:
     words = string(action.get("name")).split("_")
     value = mapping(action.get("value")) or dict(zip(words[::2], words[1::2]))
     form = {"anyway": ["1"]} if "anyway" in value else {}
+    if "option" in value:
+        form["q0"] = [string(value["option"])]
     if "words" in value:
         form["reason"] = [string(value["words"])]
     for field, given in mapping(action.get("form_value")).items():
@@ -69,7 +73,7 @@ class Chat:
         self._owners: dict[str, Owner] = {}  # by source, since a project may name another owner
         self.test_press: Callable[[], Json] = dict  # answers the press on that app's test card
         self._services = services
-        self._replies: weakref.WeakValueDictionary[str, Reply] = weakref.WeakValueDictionary()  # that can be recalled
+        self._replies: deque[Reply] = deque(maxlen=MAX_RECALLABLE)
         self._inbox = Inbox(lambda reply: carry_out(MessageHandler(reply, services)), self._must_wait)
 
     def start(self) -> None:
@@ -166,11 +170,11 @@ class Chat:
             return
         message = message._replace(sent=message.sent or self.link.now())
         delay, voice = self.link.now() - message.sent, Voice(message.id, owner, self._services.outbox)
-        reply = self._replies[message.id] = Reply(message, owner, voice, delay)
+        self._replies.append(reply := Reply(message, owner, voice, delay))
         if claim is Claim.UNRECORDED:
             reply.refuse(say(reply.lang, "unrecorded"))
         elif delay > LATE_SECONDS:
-            reply.refuse(say(reply.lang, "arrived_late", core.duration(delay)))
+            reply.refuse(say(reply.lang, "arrived_late", core.duration(delay, reply.lang)))
         else:
             reply.expect_no_run()
             self._inbox.put(reply)
@@ -180,8 +184,8 @@ class Chat:
         if self._services.sessions.bridges_are_due():
             return True
         quoted = reply.message.quoted
-        is_known = all((core.MESSAGES / core.digest(each)).exists() for each in quoted) if quoted else False
-        if is_known or (not quoted and command_in(reply.text)[0]):
+        is_known = quoted and all((core.MESSAGES / core.digest(each)).exists() for each in quoted)
+        if is_known or (not quoted and command_in(reply.text)[0] in ("stop", "status", "help", "mute", "unmute")):
             return False
         sending = [sender.current for sender in self._services.outbox.senders(reply.owner.app.app_id)]
         return any(entry and entry.notice.session and entry.attempted_at < reply.received for entry in sending)
@@ -189,8 +193,8 @@ class Chat:
     def _take_recall(self, message_id: str) -> None:
         self._claim(message_id)  # in case the message itself comes after this
         self._services.choices.drop(message_id)
-        if reply := self._replies.get(message_id):
-            reply.withdraw()
+        for reply in [each for each in list(self._replies) if each.message.id == message_id]:
+            reply.recall()
 
     def note_chat(self, app: Destination, chat_id: str) -> None:
         """Feishu names the owner's chat in its answer to each send."""

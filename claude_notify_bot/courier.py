@@ -9,14 +9,15 @@ import time
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import Requests, run_logged, start_thread, wait_until
-from claude_notify import Block, BlockKind, Json, Problem, mapping, note, string
+from callback_server import Requests, mode_name, run_logged, start_thread, wait_until
+from claude_notify import Block, BlockKind, Json, mapping, note, string
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch, launch_for_run
 from claude_notify_bot.claude.run import Run
 from claude_notify_bot.claude.transcripts import running_tool, tasks_of_turn, turn_is_over
 from claude_notify_bot.feishu.files import download
+from claude_notify_bot.feishu.messages import Attachment
 from claude_notify_bot.questions import Questions
 from claude_notify_bot.reply import Errand, Fate, Reply
 from claude_notify_bot.session import Session, Sighting
@@ -30,6 +31,12 @@ STOP_SECONDS = 1.5
 def as_plain_prompt(text: str) -> str:
     """Claude Code takes no prompt that begins with a slash, so a leading path is set as code."""
     return re.sub(r"^/[!-_a-~]*", lambda path: f"`{path[0]}`", text)
+
+
+def attachment_line(path: Path, attachment: Attachment) -> str:
+    if attachment.name:
+        return f"Attached: {path} (its name: {core.encode(attachment.name[:200]).decode()})"
+    return f"Attached: {path}"
 
 
 def output_block(text: object) -> list[Block]:
@@ -155,12 +162,12 @@ class Courier:
             paths: list[Path] = []
             try:
                 for attachment in reply.message.attachments:
-                    paths.append(download(reply.owner.app, attachment, reply.lang))
+                    paths.append(download(reply.owner.app, attachment, session.id, reply.lang))
             except Exception as error:  # it runs whole, or not at all
                 for path in paths:
                     core.remove(path)
                 reply.refuse(error)
-            lines = "\n".join(f"Attached: {path}" for path in paths)
+            lines = "\n".join(map(attachment_line, paths, reply.message.attachments))
             session.note_prompt(reply, "\n\n".join(filter(None, [reply.text, lines])))
 
         start_thread(fetch_files)
@@ -172,39 +179,33 @@ class Courier:
         start_thread(self._start_run, session, reply, session.launch)
 
     def _start_run(self, session: Session, reply: Reply, launch: Launch) -> None:
-        run, origin = None, session.parent if session.is_new else session
+        origin = session.parent if session.is_new else session  # the conversation that it goes on from
         try:
-            run, launch = self._new_run(session, reply, launch, origin)
-        except Problem as problem:
-            why = str(problem)
+            source = launch._replace(transcript=(origin or session).launch.transcript)
+            source = launch_for_run(source, reply.lang, resumes=origin is not None, forks=origin is not session)
+            launch = source._replace(transcript=launch.transcript)
+            run = self._new_run(session, launch, reply.lang)
+        except Exception as error:
+            why = core.mask(core.describe_error(error))
             if origin:
                 why = say(reply.lang, "at_the_desk", why, core.resume_command(origin.id, origin.launch.folder))
-            reply.refuse(Problem(why))
-        except Exception as error:
-            reply.refuse(error)
-        session.note_run(run, launch)
+            session.note_no_run(reply, say(reply.lang, "not_run", why))
+            return
+        if "error" in (answer := run.await_start()):
+            run.end()
+            result = answer.get("exit") or {"is_error": True, "result": answer["error"]}
+            session.note_no_run(reply, *self._report(session, reply, result))
+        else:
+            session.note_run(run, launch)
 
-    def _new_run(
-        self, session: Session, reply: Reply, launch: Launch, origin: Session | None
-    ) -> tuple[Run | None, Launch]:
-        forks = origin is not None and origin is not session
-        source = launch._replace(transcript=origin.launch.transcript) if origin else launch
-        launch = launch_for_run(source, reply.lang, resumes=origin is not None, forks=forks)._replace(
-            transcript=launch.transcript
-        )
+    def _new_run(self, session: Session, launch: Launch, lang: str) -> Run:
         for earlier in self.runs():
             if self._runs.get(earlier) == session.id:  # it only lingers for its background work
                 earlier.end()
-        run = Run(launch, session.id, run_arguments(session, launch.mode), session, reply.lang)
+        run = Run(launch, session.id, run_arguments(session, launch.mode), session, lang)
         with self._lock:
             self._runs[run] = session.id
-        if "error" in (answer := run.await_start()):
-            run.end()
-            reply.end(
-                *self._report(session, reply, answer.get("exit") or {"is_error": True, "result": answer["error"]})
-            )
-            return None, launch
-        return run, launch
+        return run
 
     def hand_over(self, session: Session, channel: Channel, reply: Reply, prompt: str) -> None:
         def on_answer(answer: Json) -> None:
@@ -228,19 +229,26 @@ class Courier:
         else:
             channel.submit(session.id, as_plain_prompt(prompt), on_answer)
 
-    def _receipt(self, session: Session, channel: Channel, lang: str) -> str:
-        if not isinstance(channel, Run):
-            return say(lang, "entered", session.name)
-        receipt = say(lang, "running", session.name, session.launch.mode or "default")
-        if session.launch.mode == "plan":
-            receipt += say(lang, "stays_in_plan")
+    def _remarks_on_run(self, session: Session, lang: str) -> str:
+        """What its writer might not expect of a run that has just started, or ""."""
+        configured = core.claude_setting(Path(session.launch.folder), "permissions", "defaultMode")[0]
+        mode = session.launch.mode or string(configured) or "default"
+        remarks = ""
+        if session.is_new or session.is_narrowed or mode == "plan":
+            remarks += say(lang, "in_mode", mode_name(mode, lang))
+        if mode == "plan":
+            remarks += say(lang, "stays_in_plan")
         if session.parent and self.sight(session.parent).is_open:
-            receipt += say(lang, "forked")
-        return receipt
+            remarks += say(lang, "forked")
+        return remarks
 
     def acknowledge(self, session: Session, channel: Channel, reply: Reply, *, is_late: bool) -> None:
-        if not is_late and (session.is_new or not reply.voice.has_spoken):
-            reply.voice.tell(self._receipt(session, channel, reply.lang))
+        line, remarks = say(reply.lang, "entered", session.name), ""
+        if isinstance(channel, Run) and channel.is_at_first_prompt:
+            remarks = self._remarks_on_run(session, reply.lang)
+        if not is_late and (remarks or not reply.voice.has_spoken):
+            tell = reply.voice.react if reply.is_plain and not remarks else reply.voice.tell
+            tell(line + remarks)
         self._questions.close_answered(session.id, reply.received)
         if session.parent and session.is_new:  # what its terminal asks after this is not the fork's to answer
             self._questions.close_answered(session.parent.id, reply.received)

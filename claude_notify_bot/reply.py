@@ -9,11 +9,14 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import claude_notify as core
-from claude_notify import Block, Json, Notice, Outbox, OutboxEntry
+from claude_notify import Block, Delivery, Json, Notice, Outbox, OutboxEntry, Outcome, plain
 from claude_notify_bot.claude.channel import Channel
-from claude_notify_bot.feishu.messages import Incoming
+from claude_notify_bot.feishu.messages import Incoming, react
+from claude_notify_bot.feishu.scopes import MISSING_SCOPE, REACTION_SCOPE
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.wording import say
+
+RETRY_REACTIONS_SECONDS = 600  # each refusal costs an API call
 
 
 class ReplyStage(Enum):
@@ -38,7 +41,23 @@ class Fate(Enum):
 
 def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:
     """A short word of ours in answer to the owner, which no mute holds back."""
-    return Notice(lang, "grey", line, core.host_name(), "", list(blocks), as_text=True, session=session, awaited=True)
+    return Notice(lang, "grey", line, "", "", list(blocks), as_text=True, session=session, awaited=True)
+
+
+class Receipt(OutboxEntry):
+    """A reaction on the owner's message. Where Feishu takes none, its notice goes instead."""
+
+    def attempt(self) -> Delivery:
+        app, lang = self.destination, self.notice.lang
+        refusal = core.STATE / f"no-reactions-{core.digest(app.url, app.app_id)}"
+        if core.age(refusal) > RETRY_REACTIONS_SECONDS:
+            if (result := react(app, app.reply_to)).outcome in (Outcome.SENT, Outcome.BUSY, Outcome.WITHDRAWN):
+                return result._replace(message_id="")
+            if result.code in MISSING_SCOPE and not refusal.exists():
+                self.notice = self.notice._replace(blocks=[plain(say(lang, "no_reactions", REACTION_SCOPE))])
+            if result.code in MISSING_SCOPE:
+                core.write_state(refusal, {})
+        return super().attempt()
 
 
 class Voice:
@@ -73,6 +92,13 @@ class Voice:
 
     def tell(self, line: str) -> None:
         self._send(OutboxEntry(self._notice(line), self._route))
+
+    def tell_apart(self, line: str) -> None:
+        """Without quoting the message, which is gone."""
+        self._send(OutboxEntry(self._notice(line), self._route._replace(reply_to="")))
+
+    def react(self, line: str) -> None:
+        self._send(Receipt(self._notice(line), self._route))
 
     def conclude_with(self, notice: Notice) -> None:
         notice = notice._replace(awaited=True, session=self.session)
@@ -109,6 +135,7 @@ class Reply:
         self.received = time.time()
         self.written = self.received - max(delay, 0)
         self.stage = ReplyStage.RECEIVED
+        self.is_plain = False  # whether its writer knows which session gets it
         self._lock = threading.Lock()
 
     def _move(self, origins: tuple[ReplyStage, ...], target: ReplyStage) -> bool:
@@ -150,6 +177,10 @@ class Reply:
             why = core.mask(core.describe_error(why))
             core.log(f"a message from Feishu was not run: {why}")
         return self.end(say(self.lang, "not_run", why))
+
+    def recall(self) -> None:
+        if not self.withdraw() and self.stage in (ReplyStage.HANDED_OVER, ReplyStage.ENTERED):
+            self.voice.tell_apart(say(self.lang, "recalled_late"))
 
     def withdraw(self, why: str = "") -> bool:
         """Without `why`, its writer has taken it back."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import claude_notify as core
-from claude_notify import Json
+from claude_notify import Block, Json
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.launch import Launch, recorded_mode
 from claude_notify_bot.reply import Fate, Reply, ReplyStage
@@ -60,7 +60,7 @@ class World(Protocol):
         """Its files. Then `note_prompt`."""
 
     def start_run(self, session: Session, reply: Reply) -> None:
-        """Then `note_run`."""
+        """Then `note_run`, or `note_no_run`."""
 
     def hand_over(self, session: Session, channel: Channel, reply: Reply, prompt: str) -> None:
         """Then `note_fate`."""
@@ -86,7 +86,7 @@ class Stop:
         self.listeners: list[Callable[[str], None]] = []
         self.must_abort = True  # at first, and again after each reply that still enters
         self.channels: list[Channel] = []  # that have yet to be stopped
-        self.is_aborting = self.has_met_work = self.has_warned = False
+        self.has_met_work = self.has_warned = False
         self.error = ""
 
 
@@ -98,6 +98,7 @@ class Session:
         self.title = ""  # masked
         self.last_card = 0.0  # when one about it was last sent
         self.is_new = False  # it has no transcript yet: a run of ours is to make it
+        self.is_narrowed = False  # its run is in another mode than it had
         self.has_ended = self.has_failed = self.is_chat_turn = False
         self.turn_ends = 0  # that its hooks have told us of
         self.bridge: Channel | None = None
@@ -111,6 +112,7 @@ class Session:
         self._in_turn: set[Channel] = set()
         self.turns = 0  # that its channels have told us of
         self._turn_due_until = self._parting_until = self._last_turn_end = 0.0
+        self._aborts = 0  # that are under way
         self._is_starting_run = False
         self._awaits_result: tuple[Reply, int] | None = None  # the last to enter our run's turn, and `turn_ends` then
         self._remarks: list[str] = []  # for its next card
@@ -124,7 +126,7 @@ class Session:
 
     @property
     def name(self) -> str:
-        return f"{core.short_line(Path(self.launch.project).name, 40)} · {self.title or self.id[:8]}"
+        return f"{core.project_name(Path(self.launch.project))} · {self.title or self.id[:8]}"
 
     @property
     def has_work(self) -> bool:
@@ -224,7 +226,19 @@ class Session:
             self.launch = launch._replace(transcript=self.launch.transcript, folder=self.launch.folder)
             self.bridge, self.has_ended = bridge, False
             if self.run:
-                self.run.close()
+                self._yield_to_terminal(self.run)
+
+    def _yield_to_terminal(self, run: Channel) -> None:
+        """A terminal never learns what a run adds after it has opened, so the conversation would split."""
+        if self._awaits_result:
+            (reply, _), self._awaits_result = self._awaits_result, None
+            reply.voice.conclude(say(reply.lang, "taken_over", self.name))
+            self._abort(run, reply.lang)
+            if self.bridge:
+                self.bridge.show(say(reply.lang, "took_over"))
+        run.takes_prompts = False
+        if run not in self._in_turn:
+            run.close()
 
     def _drop_bridge(self) -> None:
         if self.bridge:
@@ -268,13 +282,21 @@ class Session:
             if self.launch.options is not None:
                 self.launch = self.launch._replace(options=[*self.launch.options, "--model", model])
 
-    def note_run(self, run: Channel | None, launch: Launch) -> None:
-        """It listens, and was started as `launch` says. None if it could not start."""
+    def note_no_run(self, reply: Reply, line: str, blocks: Iterable[Block] = ()) -> None:
+        """None could be started for it. A terminal may have opened meanwhile, and taken it."""
         with self._transition():
             self._is_starting_run = False
-            if run and (self.bridge or self.launch.as_of > launch.as_of):  # it has gone on elsewhere meanwhile
+            if reply in self.replies and reply.stage is ReplyStage.QUEUED and not self.bridge:
+                reply.end(line, blocks)
+
+    def note_run(self, run: Channel, launch: Launch) -> None:
+        """It listens, and was started as `launch` says."""
+        with self._transition():
+            self._is_starting_run = False
+            if self.bridge or self.launch.as_of > launch.as_of:  # it has gone on elsewhere meanwhile
                 run.close()
-            elif run:
+            else:
+                self.is_narrowed = launch.mode != (self.launch.mode or "default")
                 self.run, self.launch = run, launch._replace(mode_is_live=True, pid=0, is_attended=False)
                 if self.parent and self.is_new:
                     self.forked_at = self._world.now()
@@ -288,6 +310,8 @@ class Session:
                     reply.voice.conclude_quietly()
                 else:
                     self._world.report_run(self, reply, result, turn_ends)
+            if not run.takes_prompts:
+                run.close()
             self.note_turn(run, is_running=False)
 
     # Inputs from the owner, and what comes of them.
@@ -342,7 +366,6 @@ class Session:
         if self._awaits_result:
             self._awaits_result[0].voice.conclude_quietly()
         self._awaits_result = reply, self.turn_ends
-        reply.voice.if_we_die(say(reply.lang, "out_of_sight", core.resume_command(self.id, self.launch.folder)))
 
     def stop(self, lang: str, tell: Callable[[str], None]) -> None:
         """Drop its replies and end its turn, with what the turn has started. `tell` gets what came of that."""
@@ -360,8 +383,13 @@ class Session:
 
     def note_aborted(self, error: str) -> None:
         with self._transition():
-            if self._stop:
-                self._stop.is_aborting, self._stop.error = False, error or self._stop.error
+            self._aborts -= 1
+            if self._stop and error:
+                self._stop.error = error
+
+    def _abort(self, channel: Channel, lang: str) -> None:
+        self._aborts += 1
+        self._world.abort(self, channel, lang)
 
     def tick(self) -> None:
         with self._transition():
@@ -374,7 +402,8 @@ class Session:
                 if reply.stage is ReplyStage.QUEUED and now > reply.received + core.DAY:
                     reply.refuse(say(reply.lang, "still_busy"))
                 elif has_waited and not reply.voice.has_spoken and self._is_held_up(reply):
-                    reply.voice.tell(say(reply.lang, "queued", self.name))
+                    steers = reply in self._handed_over and self._handed_over[reply][0].steers and self._in_turn
+                    reply.voice.tell(say(reply.lang, "steering" if steers else "queued", self.name))
 
     def _is_held_up(self, reply: Reply) -> bool:
         if reply.stage is ReplyStage.HANDED_OVER:
@@ -414,9 +443,15 @@ class Session:
 
     def _may_follow(self, reply: Reply, channel: Channel | None, state: State) -> bool:
         """Whether it may go now, after those that have been handed over and have not entered yet."""
+        if reply.errand and not reply.errand.waits_for_idle and channel and channel.takes_prompts:
+            return True
         if state is State.IN_DIALOG:
             return False
-        return not self._handed_over and state is not State.WORKING
+        if not self._handed_over and state is not State.WORKING:
+            return True
+        if reply.errand or not (channel and channel.steers and channel.takes_prompts):
+            return False
+        return all(where is channel and not each.errand for each, (where, _) in self._handed_over.items())
 
     def _take_further(self, reply: Reply) -> bool:
         """Whether it has left the queue, so that the next may follow."""
@@ -433,7 +468,10 @@ class Session:
         if channel and channel.takes_prompts:
             if reply.hand_over():
                 self._handed_over[reply] = channel, self.turn_ends
-                self.is_chat_turn = True
+                self.is_chat_turn = self.is_chat_turn or not reply.errand or reply.errand.waits_for_idle
+                if channel is self.run:  # which goes on without us
+                    pick_up = core.resume_command(self.id, self.launch.folder)
+                    reply.voice.if_we_die(say(reply.lang, "out_of_sight", pick_up))
                 self._world.hand_over(self, channel, reply, self._prompts[reply])
             return True
         if self._is_starting_run or (sighting.is_open and self._world.now() < self._parting_until):
@@ -453,10 +491,10 @@ class Session:
             stop.channels = [each for each in (self.run, self.bridge) if each and each in self._in_turn]
             if channel and is_busy and not stop.channels:
                 stop.channels = [channel]
-        if stop.channels and not stop.is_aborting:
-            stop.is_aborting = stop.has_met_work = True
-            self._world.abort(self, stop.channels.pop(), stop.lang)
-        if stop.is_aborting or stop.must_abort or self._handed_over:
+        if stop.channels and not self._aborts:
+            stop.has_met_work = True
+            self._abort(stop.channels.pop(), stop.lang)
+        if self._aborts or stop.must_abort or self._handed_over:
             if not stop.has_warned and self._world.now() > stop.began + STOP_PATIENCE_SECONDS:
                 stop.has_warned = True
                 stop.listeners[-1](say(stop.lang, "not_stopped", self.name, say(stop.lang, "stops_later")))

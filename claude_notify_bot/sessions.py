@@ -161,6 +161,7 @@ class Sessions:
             if not (session and session.bridge) or has_taken_over:
                 session = self._attach(bridge, report)
         if mode := report.field("permission_mode"):
+            bridge.steers = True  # clients that lack the one lack the other
             session.note_mode(bridge, mode, report.fired)
         session.note_turn(bridge, is_running=bool(report.fields.get("turn_id")))
         bridge.note_answer(report.field("id"), mapping(report.fields.get("answer")))

@@ -6,11 +6,12 @@ import re
 
 import claude_notify as core
 from callback_server import answers_to, order_for, server_connection
-from claude_notify import Destination, Json, Outcome, Problem, Settings, mappings, string
+from claude_notify import Destination, Json, Problem, Settings, string
 from claude_notify_bot.cards.status import stranger_row
 from claude_notify_bot.chat import heard_file
 from claude_notify_bot.claude.clients import open_clients
-from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, READ_SCOPE, SCOPES_NEEDED, register_app
+from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, SCOPES_NEEDED, register_app
+from claude_notify_bot.feishu.scopes import missing_scopes
 
 CONSOLE_STEPS = (
     f"In the developer console, the app needs the bot capability; the scopes {', '.join(SCOPES_NEEDED)}; the events "
@@ -19,24 +20,14 @@ CONSOLE_STEPS = (
 )
 
 
-def lacks_read_scope(app: Destination) -> bool:
-    """False also where that cannot be learnt."""
-    url = f"{app.url}/open-apis/application/v6/scopes"
-    result, data = core.call_app(
-        app, lambda headers: core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
-    )
-    granted = [scope.get("scope_name") for scope in mappings(data.get("scopes")) if scope.get("grant_status") == 1]
-    return result.outcome is Outcome.SENT and bool(granted) and not {READ_SCOPE, "im:message"} & set(map(str, granted))
-
-
-def add_read_scope(app: Destination, settings: Settings) -> None:
-    """All else works without it."""
+def add_scopes(app: Destination, settings: Settings) -> None:
+    """All else works without them. The same link adds the recall event."""
     try:
-        if lacks_read_scope(app):
+        if missing_scopes(app):
             register_app(settings, app.app_id)
             print("The app has been updated.")
     except (Problem, OSError, KeyboardInterrupt) as problem:
-        print(f"{READ_SCOPE} was not added. {problem}")
+        print(f"No scope was added. {problem}")
 
 
 def checked_id(text: str, prefix: str, option: str) -> str:
@@ -124,7 +115,7 @@ def setup_app(options: Json) -> None:
         "The press arrived. You can now approve, answer and reply in that chat; /help lists its commands.", flush=True
     )
     if existing:
-        add_read_scope(app, settings)
+        add_scopes(app, settings)
 
 
 def check_sessions(settings: Settings) -> str:
@@ -147,6 +138,6 @@ def check_chat(settings: Settings) -> str:
     if heard_file(settings.app).exists():
         heard = "Messages have been heard"
     line = f"in the chat: the long connection is up. {heard}. To test a press, run setup --app"
-    if lacks_read_scope(settings.app):
-        line += f", which also adds {READ_SCOPE}: without it, files and missed messages are not taken"
+    if missing := missing_scopes(settings.app):
+        line += f", which also adds the scopes that the app lacks: {', '.join(missing)}"
     return line

@@ -53,10 +53,28 @@ WORDING = {
     "used": ("这张卡片已经用过，或已过期。", "This card has been used, or has expired."),
     # Receipts.
     "paired": ("已配对，请回到终端", "Paired. Back to the terminal"),
-    "entered": ("已进入 {} 的终端，答复稍后送到", "It has entered {}, in its terminal. The answer follows"),
-    "running": (
-        "已交给 Claude：{}（权限模式 {}），答复稍后送到",
-        "Claude has it: {}, in permission mode {}. The answer follows",
+    "entered": ("已发给 {}", "Sent to {}"),
+    "in_mode": ("，权限模式：{}", ", in {}"),
+    "steering": (
+        "已发给 {}，当前这一步结束后 Claude 就会看到。要立刻停下请发 /stop",
+        "Sent to {}. Claude sees it once its current step ends; /stop ends that now",
+    ),
+    "recalled_late": (
+        "撤回晚了：那条消息已经交给 Claude。要停下请发 /stop",
+        "The recall came too late: Claude has that message. /stop ends its turn",
+    ),
+    "taken_over": (
+        "{} 刚在终端里打开，这一轮已停止，以免对话分叉。你的下一条消息会进入那个终端",
+        "{} was just opened in a terminal, so this turn was stopped, or the conversation would have split. "
+        "Your next message enters that terminal",
+    ),
+    "took_over": (
+        "从飞书发起的那一轮还没做完，已经停止。可以在这里接着做。",
+        "A turn that was begun from Feishu was still running, and has been stopped. Go on with it here.",
+    ),
+    "no_reactions": (
+        "应用缺少权限 {}，所以回执是文字而不是表情。在电脑上运行 setup --app 即可添加。",
+        "The app lacks the scope {}, so receipts are text, not reactions. To add it, run setup --app on the computer.",
     ),
     "forked": (
         "。这个会话还开着，但没有加载插件，所以回复在它的分支里运行，终端看不到。"
@@ -65,8 +83,8 @@ WORDING = {
         "to reach it: use Claude Code 2.1.287 or later, run install, then /reload-plugins in the session",
     ),
     "stays_in_plan": (
-        "。从聊天里无法退出计划模式，要动手请回到电脑前",
-        ". A reply cannot leave plan mode: to start the work, go to the desk",
+        "。要让它动手，请先发 /mode default",
+        ". To let it start the work, send /mode default",
     ),
     "queued": (
         "已排队：{} 正忙或有对话框开着，结束后按顺序送入。/stop 会停止这一轮并取消排队",
@@ -95,8 +113,8 @@ WORDING = {
     ),
     "declined": ("Claude Code 拒绝了：{}", "Claude Code declined: {}"),
     "no_such_command": (
-        "这个会话没有 /{} 命令。/help 列出可用的命令",
-        "this session has no /{}. /help lists the commands",
+        "聊天里没有 /{} 这个命令。/help 列出可用的命令",
+        "the chat has no /{} for this session. /help lists the commands",
     ),
     "opens_panel": (
         "/{} 可能会在终端里打开面板或对话框，手机上无法操作",
@@ -117,8 +135,8 @@ WORDING = {
     "file_too_large": ("有文件超过 {} MB", "a file is larger than {} MB"),
     "no_download": ("无法下载文件：{}", "a file could not be downloaded: {}"),
     "needs_scope": (
-        "应用缺少权限 im:message:readonly，在电脑上运行 setup --app 即可添加",
-        "the app lacks the scope im:message:readonly; run setup --app on the computer to add it",
+        "应用缺少权限 {}，在电脑上运行 setup --app 即可添加",
+        "the app lacks the scope {}; run setup --app on the computer to add it",
     ),
     "cannot_catch_up": (
         "连接断开期间发来的消息取不回来：{}",
@@ -173,29 +191,41 @@ WORDING = {
         "No session could take this. Reply to a card to continue its session, start one with /new, or see /help",
     ),
     "help": ("命令", "Commands"),
-    "help_status": ("所有会话，以及各自在做什么", "every live session, and what it is doing"),
+    "help_status": ("各个会话在做什么", "what each live session is doing"),
+    "help_sessions": ("最近的会话，选一个接着聊", "recent sessions; choose one to talk to"),
     "help_stop": ("停止正在工作的会话", "end the turn of the session that is working"),
-    "help_new": ("在运行过会话的项目里开始新会话", "start a session in a project where one has run"),
+    "help_new": ("[项目] 要做的事：开始新会话", "[project] what to do: start a session"),
     "help_diff": ("会话里还没提交的改动，或它的提交", "a session's uncommitted changes, or its commits"),
-    "help_mute": ("静音一段时间，默认 2h", "no cards for a while; 2h by default"),
+    "help_mute": ("[30分钟|2小时|1天] 静音，默认 2 小时", "[30m|2h|1d] no cards for a while; 2h by default"),
     "help_unmute": ("结束静音", "end the mute"),
     "help_help": ("这份列表", "this list"),
     "help_rest": (
-        "回复某张卡片即可指定它的会话。/compact、/clear、/model 和你自己的命令会转交给 Claude Code。",
-        "Reply to a card to choose its session. /compact, /clear, /model and your own commands go to Claude Code.",
+        "直接发消息，会发给聊天里最近提到的会话；回复某条消息可以指定会话。"
+        "/compact、/clear 和你自己的命令会转交给 Claude Code。",
+        "Just type to talk to the session that the chat was last about, or reply to a message to choose its session. "
+        "/compact, /clear and your own commands go to Claude Code.",
+    ),
+    "recent": ("最近的会话", "Recent sessions"),
+    "choose_session": ("选一个会话，查看它最后的答复并接着聊。", "Choose one to see its last answer, and talk to it."),
+    "ago": ("{}前", "{} ago"),
+    "you_answered": ("你的回答：{}", "Your answer: {}"),
+    "no_such_project": (
+        "没有叫「{}」的项目，所以上面的话会整句发给 Claude。只有运行过会话的项目才能选。",
+        'No project is named "{}", so Claude gets all of these words. '
+        "Only projects where a session has run are offered.",
     ),
     "muted": ("已静音 {}，/unmute 恢复", "Muted for {}; /unmute ends that"),
     "unmuted": ("已恢复通知", "Cards are on"),
-    "mute_usage": ("未静音：请写成 /mute 30m、2h 或 1d", "Not muted: write /mute 30m, 2h or 1d"),
+    "mute_usage": ("未静音：请写成 /mute 30分钟、2小时 或 1天", "Not muted: write /mute 30m, 2h or 1d"),
     "which_session": ("发给哪个会话？", "Which session?"),
     "which_project": ("在哪个项目里开始？", "In which project?"),
     "words_decide_nothing": ("请点按钮审批。你写的是：{}", "Only a button decides. You wrote: {}"),
     "deny_with_words": ("拒绝，并以这些话为理由", "Deny, with these words as the reason"),
-    "new_usage": ("请写成 /new [项目] 要做的事", "write /new [PROJECT] TEXT"),
+    "new_usage": ("请写成 /new [项目] 要做的事", "write /new [project] what to do"),
     "no_projects": ("最近 14 天没有项目运行过会话", "no session has run in any project in the last 14 days"),
     "has_stopped": ("已停止：{}", "Stopped: {}"),
     "nothing_runs": ("没有正在工作的会话", "No session is working"),
-    "not_working": ("{} 没有在工作", "{} has no turn running"),
+    "not_working": ("{} 当前空闲", "{} has no turn running"),
     "cannot_stop": (
         "无法从这里停止 {}：它没有通过插件连上来。请到它的终端按 Esc",
         "{} cannot be stopped from here: it is not connected through our plugin. Press Esc in its terminal",

@@ -14,7 +14,7 @@ from stand_in import StandIn, until
 
 APP_ID, APP_SECRET, OWNER = "cli_a1b2c3", "s3cr3tOfTheApp0123456789", "ou_owner"
 TICKET = "t1cket-0f-the-l1nk"
-READ_SCOPE = "im:message:readonly"
+READ_SCOPE, REACTION_SCOPE, UPLOAD_SCOPE = "im:message:readonly", "im:message.reactions:write_only", "im:resource"
 
 
 class ChatMessage(Message):
@@ -40,6 +40,8 @@ class FeishuApp(StandIn):
         self.handshake_refusal = None
         self.demands_values = True
         self.scopes = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
+        self.scopes += [REACTION_SCOPE, UPLOAD_SCOPE]
+        self.reactions, self.uploads = [], {}  # the ids of messages; by key, the name and the bytes
         self.files = {}  # key: (its type in the API, its bytes)
         self.history = []  # what the owner has sent
         self.history_script = []  # functions that answer the next calls for it
@@ -74,6 +76,8 @@ class FeishuApp(StandIn):
             return handler.reply(200, {"code": 0, "tenant_access_token": self.token, "expire": self.token_seconds})
         if handler.command == "GET":
             return self._read_call(handler)
+        if not path.startswith("/open-apis/im/v1/messages") or path.endswith("/reactions"):
+            return handler.reply(*self._other_call(handler, raw))
         with self._lock:
             answer = self.script.pop(0) if self.script else self._message_call(handler, raw)
             lost, self.unanswered = self.unanswered, max(0, self.unanswered - 1)
@@ -131,6 +135,27 @@ class FeishuApp(StandIn):
         page = {"items": items[start : start + 2], "has_more": len(items) > start + 2, "page_token": str(start + 2)}
         return handler.reply(200, {"code": 0, "data": page})
 
+    def _other_call(self, handler, raw):
+        reaction = re.fullmatch(r"/open-apis/im/v1/messages/(om_\w+)/reactions", handler.path)
+        if (REACTION_SCOPE if reaction else UPLOAD_SCOPE) not in self.scopes:
+            return 400, {"code": 99991672, "msg": "Access denied"}
+        if reaction:
+            assert json.loads(raw) == {"reaction_type": {"emoji_type": "OnIt"}}
+            self.reactions.append(reaction[1])
+            return 200, {"code": 0, "data": {"reaction_id": "r"}}
+        head, _, boundary = handler.headers["Content-Type"].partition("; boundary=")
+        first, *parts, last = (b"\r\n" + raw).split(f"\r\n--{boundary}".encode())
+        assert (head, first, last) == ("multipart/form-data", b"", b"--\r\n")
+        parts = [part.split(b"\r\n\r\n", 1) for part in parts]
+        fields = {re.search(rb'; name="(\w+)"', headers)[1].decode(): content for headers, content in parts}
+        kind = {"/open-apis/im/v1/images": "image", "/open-apis/im/v1/files": "file"}[handler.path]
+        assert fields.get("image_type") == b"message" if kind == "image" else fields["file_type"] == b"stream"
+        assert 0 < len(fields[kind]) <= (10 if kind == "image" else 30) << 20
+        if kind == "image" and not fields[kind].startswith((b"\x89PNG", b"\xff\xd8")):
+            return 400, {"code": 234011, "msg": "Can't recognize image format"}
+        self.uploads[key := f"{kind}_{len(self.uploads)}"] = fields.get("file_name", b"").decode(), fields[kind]
+        return 200, {"code": 0, "data": {f"{kind}_key": key}}
+
     def _message_call(self, handler, raw):
         if handler.headers["Authorization"] != f"Bearer {self.token}":
             return 400, {"code": 99991663, "msg": "Invalid access token"}
@@ -148,6 +173,9 @@ class FeishuApp(StandIn):
             check_card(content, callbacks=True)
             if self.demands_values and any("value" not in each for each in tagged(tagged(content, "form"), "button")):
                 raise Refusal(11246, "ErrCode: 200340; ErrMsg: a submit button needs a value")
+        elif kind in ("image", "file"):
+            if not content.get(f"{kind}_key", "").startswith(kind):
+                raise Refusal(230055, "the type does not match")
         elif kind != "text" or set(content) != {"text"}:
             raise Refusal(230001, "invalid content")
         elif re.search(r"<[bius]>|\]\(", content["text"]):
@@ -280,6 +308,12 @@ class FeishuApp(StandIn):
     def ask(self, content, to=None, **fields):
         """Type a message, and return our first answer to it."""
         return self.message_to(self.say(content, to, **fields))
+
+    def tell(self, content, to=None, **fields):
+        """Type a message, and wait for the reaction that says that its session has it."""
+        message_id = self.say(content, to, **fields)
+        until(lambda: message_id in self.reactions)
+        return message_id
 
     def recall(self, message_id):
         assert self.push("im.message.recalled_v1", {"message_id": message_id, "chat_id": "oc_1"})["code"] == 200

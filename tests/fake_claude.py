@@ -44,7 +44,7 @@ def fire(name, **fields):
 def listen():
     for message in map(json.loads, sys.stdin):
         if message["type"] == "user":
-            prompts.put(message["message"]["content"])
+            prompts.put(message)
             continue
         if message["type"] == "control_response":
             responses.put(message["response"])
@@ -55,6 +55,8 @@ def listen():
             response.update(subtype="error", error="No such model")
         emit(type="control_response", response=response)
         if request["subtype"] == "interrupt":
+            while not prompts.empty():
+                emit(type="command_lifecycle", command_uuid=prompts.get()["uuid"], state="cancelled")
             interrupted.set()
     prompts.put(None)
 
@@ -88,11 +90,13 @@ def take_turn(prompt):
 time.sleep(float(os.environ.get("SLOW_START", 0)))
 threading.Thread(target=listen, daemon=True).start()
 umask = os.umask(0o22)
-while (prompt := prompts.get()) is not None:
+while (message := prompts.get()) is not None:
+    prompt = message["message"]["content"]
     interrupted.clear()
     run = {"arguments": arguments[: arguments.index("--input-format")], "prompt": prompt, "cwd": os.getcwd()}
     run.update(env=dict(os.environ), umask=umask, session=session, pid=os.getpid())
     with (home / "runs.jsonl").open("a") as file:
         file.write(json.dumps(run) + "\n")
     emit(type="system", subtype="init")
+    emit(type="user", uuid=message["uuid"], isReplay=True)
     emit(type="result", **take_turn(prompt))

@@ -156,8 +156,8 @@ class Message(dict):
     @property
     def text(self):
         """What a reader sees below the header."""
-        if self["msg_type"] == "text":
-            return self["content"]["text"]
+        if self["msg_type"] != "interactive":
+            return self["content"].get("text", "")
         contents = [node for node in tagged(self.elements) if "content" in node]
         return "\n".join(html.unescape(n["content"]) if n["tag"] == "markdown" else n["content"] for n in contents)
 

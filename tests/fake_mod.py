@@ -18,7 +18,7 @@ class Mod(Desk):
     def __init__(self, box, session=SESSION, mode="default"):
         super().__init__(box)
         self.session, self.mode, self.turn = session, mode, None
-        self.prompts, self.orders = [], []
+        self.prompts, self.orders, self.on_prompt = [], [], list
         self.drop = None  # why Claude Code would not take a prompt
         self.takes_prompts = threading.Event()
         self.takes_prompts.set()
@@ -77,6 +77,7 @@ class Mod(Desk):
             self.takes_prompts.wait(30)
             self.begin_turn()
             self.prompts.append(order["text"])
+            self.on_prompt()
         if order["do"] == "abort":
             self.end_turn()
         if order.get("command") == "greet":

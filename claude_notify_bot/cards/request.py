@@ -13,6 +13,7 @@ from claude_notify_bot.cards.pages import page_of, paginate
 from claude_notify_bot.wording import say
 
 MAX_REASON_LENGTH = 1000  # of words that a button can carry
+MAX_OPTION_BUTTONS = 8
 MAX_MENU_OPTIONS = 40  # in all of a card's drop-down menus
 
 
@@ -20,7 +21,7 @@ class RequestCard:
     """A request in the chat. It offers an approval only once it has shown all that could matter."""
 
     def __init__(self, event: HookEvent, token: str) -> None:
-        self._fields, self._token, self._lang = event.fields, token, event.settings.lang
+        self._fields, self._token, self._lang = core.with_short_paths(event), token, event.settings.lang
         self._actions = offered_actions(self._fields, self._lang)
         self._grants = grant_blocks(self._fields, self._lang)
         length = core.search_length(self._fields, core.MAX_REQUEST_LENGTH)
@@ -103,10 +104,24 @@ class RequestCard:
     def _sent_only_with(self, action: Action) -> str:
         return say(self._lang, "sent_only_with", self._actions[action])
 
+    def _option_buttons(self, options: list[Json]) -> list[Json]:
+        """One tap answers. Other words have a field below."""
+        value = {"id": self._token, "action": Action.ALLOW.value}
+        buttons = [
+            callback_button(self._label(option.get("label"))["content"], {**value, "option": str(index)}, "primary")
+            for index, option in enumerate(options)
+        ]
+        field = text_input("text0", say(self._lang, "own_words"), self._sent_only_with(Action.ALLOW))
+        submit = submit_button(self._actions[Action.ALLOW], value)
+        return [*buttons, {"tag": "form", "name": "answers", "elements": [field, submit]}]
+
     def _approvals(self) -> list[Json]:
         """The fields have the names of the page's, and are read by the same code."""
         if not (questions := core.questions_of(self._fields)):
             return button_rows([self._button(action) for action in self._actions if action.approves])
+        options = mappings(questions[0].get("options"))
+        if len(questions) == 1 and not questions[0].get("multiSelect") and 0 < len(options) <= MAX_OPTION_BUTTONS:
+            return self._option_buttons(options)
         has_menu = sum(len(mappings(question.get("options"))) for question in questions) <= MAX_MENU_OPTIONS
         elements = []
         for number, question in enumerate(questions):
@@ -168,7 +183,7 @@ class RequestCard:
         blocks = [block._replace(text=block.text[: core.MAX_BODY_BYTES + 1]) for block in blocks]
         blocks = [part for block in blocks for part in core.folded_plan(block, self._lang)]
         notice = self._heading._replace(
-            headline=f"{say(self._lang, outcome)} · {self._heading.headline}",
+            headline=say(self._lang, outcome),
             colour=colour,
             blocks=[plain("\n".join(lines)), *self._heading.blocks, *blocks],
             cut_note="",

@@ -46,8 +46,9 @@ class ChatView(View):
         lines += [core.short_line(words, 300) for words in choice.words]
         if not choice.action.approves:
             return self.card.closed("was_denied", "red", lines)
-        outcome = "was_answered" if core.questions_of(self.request.event.fields) else "was_approved"
-        return self.card.closed(outcome, "green", lines, granted=choice.action is Action.ALWAYS)
+        if core.questions_of(self.request.event.fields):
+            return self.card.closed("was_answered", "green", [say(lang, "you_answered", line) for line in lines[1:]])
+        return self.card.closed("was_approved", "green", lines, granted=choice.action is Action.ALWAYS)
 
     def _change(self, notice: Notice, file: core.OutboxFile) -> OutboxEntry:
         return OutboxEntry(notice, self.destination._replace(replaces=self.message_id), file)

@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import Request, Requests, button_rows
+from callback_server import Request, Requests, button_rows, mode_name
 from claude_notify import Block, Json, Notice, Outbox, Settings, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.pages import page_asked_for, page_of, paginate
@@ -50,9 +50,9 @@ class Row(NamedTuple):
         if self.tool:
             state += f" ({core.short_line(self.tool, 40)})"
         if self.since:
-            state += f" {core.duration(max(0, time.time() - self.since))}"
+            state += f" {core.duration(time.time() - self.since, lang)}"
         mode = self.session.launch.mode if self.session else ""
-        return " · ".join(filter(None, [self.name, state, core.short_line(mode, 20)]))
+        return " · ".join(filter(None, [self.name, state, mode_name(mode, lang)]))
 
 
 def session_row(session: Session, sighting: Sighting, requests: list[Request]) -> Row:
@@ -93,7 +93,7 @@ def status_rows(courier: Courier, requests: Requests, owner: Owner | None) -> li
 def status_notes(outbox: Outbox, lang: str) -> list[str]:
     notes = []
     if until := core.muted_until():
-        notes.append(say(lang, "is_muted", core.duration(until - time.time())))
+        notes.append(say(lang, "is_muted", core.duration(until - time.time(), lang)))
     entries = outbox.entries()
     owned = {entry.file.path for entry in entries if entry.file}
     parked = [core.read_state(path) for path in core.OUTBOX.glob("[!_]*.json") if path not in owned]
@@ -121,6 +121,6 @@ def row_block(row: Row, lang: str) -> Block:
 
 def status_card(rows: list[Row], notes: list[str], lang: str, value: Json) -> Notice:
     """The page that `value` asks for."""
-    frame = Notice(lang, "blue", say(lang, "sessions"), core.host_name(), "", [plain(line) for line in notes])
+    frame = Notice(lang, "blue", say(lang, "sessions"), "", "", [plain(line) for line in notes])
     pages = paginate([row_block(row, lang) for row in rows] or [plain(say(lang, "no_sessions"))], frame)
     return page_of(frame, pages, page_asked_for(value, len(pages)), {"do": "status"})

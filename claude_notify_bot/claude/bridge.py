@@ -20,8 +20,11 @@ class Bridge(Channel):
     def _write_order(self, order_id: str, order: Json) -> None:
         self.peer.tell("print " + json.dumps({"id": order_id, **order}))
 
+    def show(self, line: str) -> None:
+        self.send({"do": "log", "text": line})
+
     def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
-        self.send({"do": "submit", "session": session_id, "text": prompt}, on_answer)
+        self.send({"do": "submit", "session": session_id, "text": prompt, "steers": self.steers}, on_answer)
 
     def commands(self) -> dict[str, bool]:
         return listed_commands(self.ask({"do": "commands"}).get("result"))

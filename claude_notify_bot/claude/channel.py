@@ -25,6 +25,7 @@ class Channel:
 
     def __init__(self) -> None:
         self.takes_prompts = True
+        self.steers = False  # whether a prompt can enter a running turn
         self._has_ended = False
         self._awaited: dict[str, OnAnswer] = {}
         self._unwritten: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -64,6 +65,9 @@ class Channel:
 
     def close(self) -> None:
         """Only a run is ours to close."""
+
+    def show(self, line: str) -> None:
+        """To whoever is at its terminal, if it has one."""
 
     def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
         """The answer comes as the prompt enters."""

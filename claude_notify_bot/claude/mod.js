@@ -21,9 +21,15 @@ function report($, fields) {
   if (isListening) reports = reports.then(() => sendReport($, now)).catch(() => {})
 }
 
+async function submit($, order) {
+  const prompt = { text: order.text, asUser: true, ...(order.steers ? { wait: false } : {}) }
+  return { drop: (await $.prompt.submit(prompt)).drop }
+}
+
 async function carryOut($, order) {
-  if (order.do === 'submit') return { drop: (await $.prompt.submit({ text: order.text, asUser: true })).drop }
+  if (order.do === 'submit') return submit($, order)
   if (order.do === 'command') return $.command.run({ command: order.command, args: order.args })
+  if (order.do === 'log') return $.ui.log(order.text)
   if (order.do === 'commands') return $.command.list()
   if (order.do === 'abort') return $.turn.abort({ turnId })
   if (order.do === 'stopTask') return $.tool.call({ tool: 'TaskStop', task_id: order.task })

@@ -54,6 +54,7 @@ class Run(Channel):
             start_new_session=True,
         )
         super().__init__()
+        self.steers = self.is_at_first_prompt = True
         self._listener, self._lang = listener, lang
         self._has_tasks = self._has_prompt = False  # whether the current turn's prompt is known
         self._idle_since: float | None = time.monotonic()
@@ -96,6 +97,7 @@ class Run(Channel):
                 self._note_turn()
                 self._has_prompt = True
             self.note_answer(str(order_id), answer)
+            self.is_at_first_prompt = False
 
     def _note_turn(self) -> None:
         self._idle_since = None

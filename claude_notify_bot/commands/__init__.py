@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 import claude_notify as core
 from claude_notify import Json, Problem, plain, string
@@ -13,23 +12,32 @@ from claude_notify_bot.cards.controls import new_card, toast
 from claude_notify_bot.commands.diff import diff
 from claude_notify_bot.commands.message import MessageHandler, Services, choice_card
 from claude_notify_bot.commands.new import new
-from claude_notify_bot.commands.status import press_show, press_status, status
+from claude_notify_bot.commands.status import list_sessions, press_show, press_status, status
 from claude_notify_bot.commands.stop import press_stop, stop
-from claude_notify_bot.commands.words import COMMAND, pass_words
+from claude_notify_bot.commands.words import pass_words
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, Voice
 from claude_notify_bot.wording import say
 
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
+OTHER_NAMES = {
+    **{"状态": "status", "会话": "sessions", "停止": "stop", "新建": "new", "改动": "diff", "文件": "file"},
+    **{"模式": "mode", "模型": "model", "静音": "mute", "取消静音": "unmute", "帮助": "help"},
+    **dict.fromkeys(["cost", "usage", "context"], "status"),  # in the terminal, these open a panel
+    "resume": "sessions",
+}
+CHINESE_UNITS = {"秒钟?": "s", "分钟?": "m", "个?小时": "h", "天": "d", "^半 ?h": "30m"}
 
 
 def mute(handler: MessageHandler, arguments: str) -> None:
+    for unit, letter in CHINESE_UNITS.items():
+        arguments = re.sub(unit, letter, arguments)
     try:
         seconds = core.start_mute(arguments or core.DEFAULT_MUTE)
     except ValueError:
         handler.voice.conclude(say(handler.lang, "mute_usage"))
     else:
-        handler.voice.conclude(say(handler.lang, "muted", core.duration(seconds)))
+        handler.voice.conclude(say(handler.lang, "muted", core.duration(seconds, handler.lang)))
 
 
 def unmute(handler: MessageHandler, arguments: str) -> None:
@@ -39,36 +47,29 @@ def unmute(handler: MessageHandler, arguments: str) -> None:
 
 
 def list_commands(handler: MessageHandler, arguments: str) -> None:
-    lines = [f"{command.usage}  {say(handler.lang, command.summary)}" for command in COMMANDS.values()]
+    lines = [f"/{name} {say(handler.lang, f'help_{name}')}" for name in COMMANDS]
     handler.voice.conclude(say(handler.lang, "help"), plain("\n".join(lines)), plain(say(handler.lang, "help_rest")))
 
 
-class Command(NamedTuple):
-    usage: str
-    summary: str  # a key of WORDING
-    run: Callable[[MessageHandler, str], None]
-
-
-COMMANDS = {
-    "status": Command("/status", "help_status", status),
-    "stop": Command("/stop", "help_stop", stop),
-    "new": Command("/new [PROJECT] TEXT", "help_new", new),
-    "diff": Command("/diff", "help_diff", diff),
-    "mute": Command("/mute [30m|2h|1d]", "help_mute", mute),
-    "unmute": Command("/unmute", "help_unmute", unmute),
-    "help": Command("/help", "help_help", list_commands),
+# Each has a line in WORDING, under "help_" and its name.
+COMMANDS: dict[str, Callable[[MessageHandler, str], None]] = {
+    "status": status,
+    "sessions": list_sessions,
+    "stop": stop,
+    "new": new,
+    "diff": diff,
+    "mute": mute,
+    "unmute": unmute,
+    "help": list_commands,
 }
-
-
-def with_plain_slash(text: str) -> str:
-    return re.sub(FOREIGN_SLASH, "/", text)
 
 
 def command_in(text: str) -> tuple[str, str]:
     """The name of one of ours, or "", and its arguments."""
-    found = re.fullmatch(COMMAND, with_plain_slash(text))
-    if found and found["name"].lower() in COMMANDS:
-        return found["name"].lower(), found["arguments"] or ""
+    if found := re.fullmatch(r"(?s)[/、／](\w+)(?:\s+(.*))?", text):
+        name = OTHER_NAMES.get(found[1].lower(), found[1].lower())
+        if name in COMMANDS:
+            return name, found[2] or ""
     return "", ""
 
 
@@ -77,10 +78,10 @@ def carry_out(handler: MessageHandler) -> None:
         reply = handler.reply
         if not reply.message.is_supported:
             raise Problem(say(handler.lang, "unsupported"))
-        reply.text = with_plain_slash(reply.text)
+        reply.text = re.sub(FOREIGN_SLASH, "/", reply.text)
         name, arguments = command_in(reply.text)
         if name:
-            COMMANDS[name].run(handler, arguments)
+            COMMANDS[name](handler, arguments)
         else:
             pass_words(handler)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import claude_notify as core
 from callback_server import Requests, start_thread
-from claude_notify import Notice, Outbox, Problem, mapping, plain, string
+from claude_notify import Notice, Outbox, Problem, mapping, note, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.status import Row, status_rows
 from claude_notify_bot.courier import Courier
@@ -18,6 +18,7 @@ from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
+from claude_notify_bot.topics import Mention, Topics
 from claude_notify_bot.wording import say
 
 MAX_CHOICES = 10
@@ -32,6 +33,7 @@ class Services(NamedTuple):
     sessions: Sessions
     courier: Courier
     choices: Choices
+    topics: Topics
 
 
 class Choices:
@@ -72,7 +74,7 @@ class Choices:
 
 
 def choice_card(lang: str, headline: str, text: str) -> Notice:
-    return Notice(lang, "blue", say(lang, headline), core.host_name(), "", [plain(core.short_line(text, 300) or "…")])
+    return Notice(lang, "blue", say(lang, headline), "", "", [plain(core.short_line(text, 300) or "…")])
 
 
 class MessageHandler:
@@ -104,6 +106,7 @@ class MessageHandler:
 
     def named_session(self) -> Session | None:
         """The one that the owner chose or quoted. Raises Problem if we no longer know it."""
+        self.reply.is_plain = True
         if self.chosen:
             return self.chosen
         for quoted in self.reply.message.quoted:
@@ -112,29 +115,43 @@ class MessageHandler:
                 if not (session := self.services.sessions.find(session_id, self.owner)):
                     raise Problem(say(self.lang, "forgotten", core.plain_session_id(session_id)))
                 return session
+        self.reply.is_plain = False
         return None
 
     def current_session(self) -> Session | None:
-        """The one that the message must be meant for. None if we have had to ask."""
+        """The one that the message is meant for. None if we have had to ask."""
+        reply, sessions = self.reply, self.services.sessions
         if session := self.named_session():
             return session
-        sessions = self.recent_sessions()
-        if len(sessions) == 1 and not self.reply.message.quoted:
-            return sessions[0]
-        self.ask_which(sessions)
+        meant = [] if reply.message.quoted else self.services.topics.meant(self.owner.app, reply.written)
+        known = [session for session_id in meant if (session := sessions.find(session_id, self.owner))]
+        if len(meant) == len(known) == 1:
+            reply.is_plain = True
+            return known[0]
+        candidates = list(dict.fromkeys([*known, *self.recent_sessions()]))
+        if len(candidates) == 1 and not reply.message.quoted and len(meant) == len(known):
+            return candidates[0]
+        self.ask_which(candidates)
         return None
 
     def is_about(self, session: Session) -> None:
-        self.voice.session = session.id
+        """So that the message can be quoted, and the next one follows it."""
+        self.voice.session, app = session.id, self.owner.app
+        core.write_state(
+            core.MESSAGES / core.digest(self.reply.message.id), {"session": session.id, "owner": app.owner}
+        )
+        self.services.topics.note(app, Mention(self.reply.written, session.id, is_unprompted=False))
         self.services.courier.learn_title(session)
 
-    def offer(self, headline: str, labels: dict[str, str]) -> None:
+    def offer(self, headline: str, labels: dict[str, str], remark: str = "") -> None:
         """A card with a button for each session's id. A press handles the message again, with that session."""
         labels = dict(list(labels.items())[:MAX_CHOICES])
         self.services.choices.add(self.reply, labels)
         value = {"do": "choose", "message": self.reply.message.id}
         buttons = [callback_button(core.clip(label, 90), {**value, "session": key}) for key, label in labels.items()]
-        self.voice.conclude_with(choice_card(self.lang, headline, self.reply.text)._replace(controls=tuple(buttons)))
+        card = choice_card(self.lang, headline, self.reply.text)
+        remarks = [note(remark)] if remark else []
+        self.voice.conclude_with(card._replace(blocks=[*card.blocks, *remarks], controls=tuple(buttons)))
 
     def ask_which(self, sessions: list[Session]) -> None:
         if sessions:

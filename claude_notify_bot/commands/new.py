@@ -31,4 +31,5 @@ def new(handler: MessageHandler, arguments: str) -> None:
         send_to(handler, sessions.add_new(launch, core.short_line(reply.text, 40)))
     else:
         labels = {each.id: core.mask(os.path.join(*Path(each.launch.project).parts[-2:])) for each in named or projects}
-        handler.offer("which_project", labels)
+        remark = "" if named or not rest else say(handler.lang, "no_such_project", core.short_line(first_word, 30))
+        handler.offer("which_project", labels, remark)

@@ -8,15 +8,19 @@ from pathlib import Path
 
 import claude_notify as core
 from callback_server import start_thread
-from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, string
+from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, note, string
 from claude_notify_bot.cards.books import with_earlier_pages
-from claude_notify_bot.cards.controls import new_card, toast
+from claude_notify_bot.cards.controls import callback_button, new_card, toast
 from claude_notify_bot.cards.request_view import view_of
-from claude_notify_bot.cards.status import status_card, status_notes, status_rows
+from claude_notify_bot.cards.status import STATE_WORDS, status_card, status_notes, status_rows
+from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import Session
+from claude_notify_bot.topics import Mention
 from claude_notify_bot.wording import say
+
+MAX_LISTED_SESSIONS = 15
 
 
 def status_for(owner: Owner, services: Services, value: Json) -> Notice:
@@ -30,6 +34,23 @@ def status(handler: MessageHandler, arguments: str) -> None:
 
 def press_status(owner: Owner, services: Services, value: Json) -> Json:
     return new_card(status_for(owner, services, value))
+
+
+def list_sessions(handler: MessageHandler, arguments: str) -> None:
+    """The recent ones, closed ones too."""
+    lang, courier, records = handler.lang, handler.services.courier, open_clients()
+    sessions = sorted(handler.services.sessions.of_owner(handler.owner), key=lambda each: -each.launch.as_of)
+    buttons = []
+    for session in [each for each in sessions if not each.is_new][:MAX_LISTED_SESSIONS]:
+        courier.learn_title(session)
+        state = say(lang, STATE_WORDS[session.state(courier.sight(session, records))])
+        ago = say(lang, "ago", core.duration(time.time() - session.launch.as_of, lang, parts=1))
+        label = f"{core.clip(session.name, 60)} · {state} · {ago}"
+        buttons.append(callback_button(label, {"do": "show", "session": session.id}))
+    text = say(lang, "choose_session" if buttons else "no_sessions")
+    handler.voice.conclude_with(
+        Notice(lang, "blue", say(lang, "recent"), "", "", [note(text)], controls=tuple(buttons))
+    )
 
 
 def last_answer(session: Session, owner: Owner) -> Notice:
@@ -48,6 +69,7 @@ def press_show(owner: Owner, services: Services, value: Json) -> Json:
     """Bring a session's waiting request, or else its last answer, to the bottom of the chat."""
     if not (session := services.sessions.find(string(value.get("session")), owner)):
         return toast("warning", say(owner.settings.lang, "used"))
+    services.topics.note(owner.app, Mention(time.time(), session.id, is_unprompted=False))
     if waiting := services.requests.of_session(session.id):
         view_of(waiting[0]).summon()
     else:

@@ -20,11 +20,11 @@ from claude_notify_bot.reply import Errand, Fate, Reply
 from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
-COMMAND = r"(?s)/(?P<name>[A-Za-z][\w:-]*)(?:\s+(?P<arguments>.*))?"
+COMMAND = r"(?s)/(?P<name>[^\W\d][\w:-]*)(?:\s+(?P<arguments>.*))?"
 
 
 def run_command(session: Session, reply: Reply, channel: Channel, prompt: str) -> Json | None:
-    found = re.fullmatch(COMMAND, prompt, re.ASCII)
+    found = re.fullmatch(COMMAND, prompt)
     assert found
     name, arguments, commands, lang = found["name"], found["arguments"] or "", channel.commands(), reply.lang
     if name not in commands:
@@ -54,7 +54,7 @@ def run_command(session: Session, reply: Reply, channel: Channel, prompt: str) -
 def send_to(handler: MessageHandler, session: Session) -> None:
     reply = handler.reply
     handler.is_about(session)
-    found = re.fullmatch(COMMAND, reply.text, re.ASCII)
+    found = re.fullmatch(COMMAND, reply.text)
     if found and not os.path.exists(f"/{found['name']}"):  # or the words only begin with a path
         reply.errand = Errand(functools.partial(run_command, session, reply), waits_for_idle=True)
     session.receive(reply)
@@ -73,7 +73,8 @@ def answer_request(handler: MessageHandler, request: Request) -> None:
             raise Problem(request.verdict.describe())
         if not request.event.field("agent_id"):
             session.note_words_from_chat(turn_ends)
-        reply.voice.conclude(say(lang, "answered_with", session.name))
+        reply.voice.react(say(lang, "answered_with", session.name))
+        reply.voice.conclude_quietly()
 
     if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
         raise Problem(say(lang, "card_is_open"))
@@ -100,7 +101,7 @@ def pass_words(handler: MessageHandler) -> None:
         return
     # Words cannot be meant for a card that was not in the chat when they were written.
     shown = [each for each in requests if each.event.session == session.id and view_of(each).shown_at < reply.written]
-    if shown and not reply.message.quoted and not reply.message.attachments:
+    if shown and not (reply.message.quoted or reply.message.attachments or re.fullmatch(COMMAND, reply.text)):
         answer_request(handler, max(shown, key=lambda request: view_of(request).shown_at))
     else:
         send_to(handler, session)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import secrets
 import time
@@ -12,7 +13,8 @@ from urllib.parse import quote
 
 import claude_notify as core
 from claude_notify import Deadline, Destination, Problem
-from claude_notify_bot.feishu.messages import Attachment, failure_of
+from claude_notify_bot.feishu.messages import Attachment
+from claude_notify_bot.feishu.scopes import READ_SCOPE, failure_of
 from claude_notify_bot.wording import say
 
 FILES = core.HOME / "files"
@@ -22,12 +24,25 @@ DOWNLOAD_SECONDS = 120
 PICTURE_TYPES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/webp": ".webp"}
 
 
-def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> Path:
+def mark_of(session_id: str) -> str:
+    """What the names of a session's files begin with."""
+    return core.digest(session_id)[:12] + "-"
+
+
+def was_sent_to(session_id: str, path: str) -> bool:
+    """Whether it is a file that the owner sent to that session. A link is not: Claude could have made it."""
+    file = Path(os.path.realpath(path))
+    is_ours = os.path.isabs(path) and file.parent == FILES.resolve() and file.name.startswith(mark_of(session_id))
+    return is_ours and file.is_file() and file.stat().st_nlink == 1
+
+
+def save_download(response: HTTPResponse, attachment: Attachment, session_id: str, lang: str) -> Path:
     """Under a name of ours: of the sender's, only a plain suffix is kept."""
     suffix = PICTURE_TYPES.get(response.headers.get_content_type(), ".png")
     if attachment.kind == "file":
         suffix = "".join(re.findall(r"\.[A-Za-z0-9]{1,10}\Z", attachment.name))
-    path, patience = FILES / f"{secrets.token_hex(8)}{suffix}", Deadline(time.time() + DOWNLOAD_SECONDS)
+    path = FILES / f"{mark_of(session_id)}{secrets.token_hex(8)}{suffix}"
+    patience = Deadline(time.time() + DOWNLOAD_SECONDS)
     with contextlib.ExitStack() as on_failure, core.open_private(path, "xb") as file:
         on_failure.callback(core.remove, path)
         while data := response.read1(1 << 18):
@@ -43,7 +58,7 @@ def save_download(response: HTTPResponse, attachment: Attachment, lang: str) -> 
     return path
 
 
-def download(app: Destination, attachment: Attachment, lang: str) -> Path:
+def download(app: Destination, attachment: Attachment, session_id: str, lang: str) -> Path:
     """Raises Problem."""
     message_id, key = quote(attachment.message_id, ""), quote(attachment.key, "")
     url = f"{app.url}/open-apis/im/v1/messages/{message_id}/resources/{key}"
@@ -56,7 +71,7 @@ def download(app: Destination, attachment: Attachment, lang: str) -> Path:
                 return exchange(headers, "media")
             if response.status != 200:
                 return core.Response(response.status, core.parse_object(response.read(core.MAX_RESPONSE_BYTES)))
-            saved.append(save_download(response, attachment, lang))
+            saved.append(save_download(response, attachment, session_id, lang))
             return core.Response(200, {"code": 0})
 
     try:
@@ -64,5 +79,5 @@ def download(app: Destination, attachment: Attachment, lang: str) -> Path:
     except (OSError, HTTPException) as error:
         raise Problem(say(lang, "no_download", error)) from None
     if not saved:
-        raise Problem(say(lang, "no_download", failure_of(result, lang)))
+        raise Problem(say(lang, "no_download", failure_of(result, READ_SCOPE, lang)))
     return saved[0]

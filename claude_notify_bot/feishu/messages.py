@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import claude_notify as core
-from claude_notify import Delivery, Destination, Json, Outcome, Problem, mapping, mappings, string
-from claude_notify_bot.wording import say
+from claude_notify import Delivery, Destination, Json, Outcome, mapping, mappings, string
+from claude_notify_bot.feishu.scopes import READ_SCOPE, failure_of
 
-MISSING_SCOPE = (99991672, 230027)
 # How Feishu marks a link that it has found in typed text.
 FOUND_LINK = r"\[([^][\n]{1,2000})\]\((?:https?://|mailto:)?\1/?\)"
 
@@ -109,16 +108,6 @@ def read_message(message: Json) -> Incoming:
     return Incoming(message_id, text, attachments, is_supported, quoted, sent)
 
 
-class MissingScope(Problem):
-    """The app may not read messages."""
-
-
-def failure_of(result: Delivery, lang: str) -> Problem:
-    if result.code in MISSING_SCOPE:
-        return MissingScope(say(lang, "needs_scope"))
-    return Problem(result.detail)
-
-
 def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator[tuple[str, Json]]:
     """What users have sent since then, oldest first: each sender, and the message as an event would hold it."""
     query = {"container_id_type": "chat", "container_id": chat_id, "start_time": int(since)}
@@ -131,7 +120,7 @@ def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator
     for _ in range(20):
         result, data = core.call_app(app, exchange)
         if result.outcome is not Outcome.SENT:
-            raise failure_of(result, lang)
+            raise failure_of(result, READ_SCOPE, lang)
         for item in mappings(data.get("items")):
             sender, content = mapping(item.get("sender")), mapping(item.get("body")).get("content")
             if sender.get("sender_type") == "user" and not item.get("deleted"):
@@ -139,3 +128,12 @@ def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator
         if not data.get("has_more"):
             return
         query["page_token"] = string(data.get("page_token"))
+
+
+def react(app: Destination, message_id: str) -> Delivery:
+    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/reactions"
+    body = {"reaction_type": {"emoji_type": "OnIt"}}
+    try:
+        return core.call_app(app, lambda headers: core.fetch(url, body, core.REQUEST_SECONDS, app.network, headers))[0]
+    except OSError as error:
+        return Delivery(Outcome.DOWN, str(error))

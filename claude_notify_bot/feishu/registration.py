@@ -12,10 +12,10 @@ from urllib.parse import urlencode, urlsplit
 
 import claude_notify as core
 from claude_notify import Deadline, Destination, Json, Problem, Settings, mapping, string, visible
+from claude_notify_bot.feishu.scopes import OPTIONAL_SCOPES
 
-READ_SCOPE = "im:message:readonly"  # for files, recalls and missed messages
 # In place of the 35 or so scopes that a new app would get, which include editing documents.
-SCOPES_NEEDED = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", READ_SCOPE]
+SCOPES_NEEDED = ["im:message:send_as_bot", "im:message.p2p_msg:readonly", *OPTIONAL_SCOPES]
 EVENTS_NEEDED = ["im.message.receive_v1", "im.message.recalled_v1"]
 APP_RIGHTS = {
     "preset": False,
@@ -99,9 +99,7 @@ def register_app(settings: Settings, app_id: str = "") -> Destination:
         raise Problem(f"{core.host_of(accounts)} does not offer to create an app. {MAKE_BY_HAND}")
     purpose = "to create an app for this computer"
     if app_id:
-        purpose = (
-            f"to let the app read what you send it ({READ_SCOPE}), for files and missed messages. Ctrl-C skips this"
-        )
+        purpose = "to let the app take and send files, hear of recalls, and react to your messages. Ctrl-C skips this"
     lark_link = registration_link(f"{LARK_PAGE}?{urlsplit(link).query}", app_id, origin="cli")
     link = registration_link(link, app_id, origin="sdk")
     print(f"Open this link and confirm, {purpose}:\n\n{link}\n\nOn Lark, use this one:\n\n{lark_link}\n", flush=True)

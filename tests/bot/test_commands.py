@@ -50,11 +50,11 @@ def test_status_lists_every_live_session_and_those_that_wait_first(box, app):
     card = app.ask("/status")
     rows = [re.sub(r" \d+s", "", line) for line in card.text.split("\n") if " · " in line]
     assert rows == [
-        "shop · approving · waiting for an approval (Write) · default",
-        "shop · asking · waiting for a reply · default",
+        "shop · approving · waiting for an approval (Write) · manual",
+        "shop · asking · waiting for a reply · manual",
         "elsewhere · stranger · working",
-        "shop · working · working (Bash) · acceptEdits",
-        "shop · idle · idle · default",
+        "shop · working · working (Bash) · accept edits",
+        "shop · idle · idle · manual",
     ]
     assert "Muted for another" in card.text
     assert [re.sub(r" \d+s", "", line) for line in box.cli("status").stdout.splitlines()[:5]] == rows
@@ -148,8 +148,9 @@ def test_new_in_the_quoted_cards_project(box, app, blog):
 
 
 def test_new_takes_no_path_and_offers_the_recent_projects(box, app, blog):
-    assert "/new [PROJECT] TEXT" in app.ask("/new blog").text
+    assert "/new [project]" in app.ask("/new blog").text
     offer = app.ask("/new /etc fix it")
+    assert 'No project is named "/etc"' in offer.text
     assert [label.split("/")[1] for label in offer.buttons] == ["blog", "shop"]
     assert box.runs == []
     app.click(offer, next(iter(offer.buttons)))
@@ -178,8 +179,8 @@ def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
 @pytest.mark.parametrize("slash", ["/", "、", "／"])
 def test_mute_and_unmute(box, app, slash):
     box.fire(box.turn("Done."))
-    assert "Muted for 2h 0m" in app.ask(f"{slash}mute").text
-    assert "Muted for 30m" in app.ask(f"{slash}Mute 30m").text
+    assert "Muted for 2h;" in app.ask(f"{slash}mute").text
+    assert "Muted for 30m" in app.ask(f"{slash}静音 30分钟").text
     box.fire(box.turn("Still open?"))
     assert app.cards == []
     assert "Cards are on" in app.ask(f"{slash}unmute").text

@@ -80,6 +80,15 @@ def test_questions(box, app):
     assert (closed(card), "A, C, D" in card.text) == ("Answered", True)
 
 
+@pytest.mark.parametrize(("label", "fields", "answer"), [("B", {}, "B"), ("Answer", {"text0": "C"}, "C")])
+def test_a_single_choice_takes_one_tap(box, app, label, fields, answer):
+    questions = [{"question": "Which?", "options": [{"label": "A"}, {"label": "B"}]}]
+    hook = box.ask(box.request("AskUserQuestion", questions=questions))
+    app.click(app.wait(), label, **fields)
+    assert decision(hook)["updatedInput"]["answers"] == {"Which?": answer}
+    assert app.wait().text.startswith(f"Your answer: {answer}")
+
+
 def test_a_form_with_open_questions_is_sent_only_by_its_own_button(box, app):
     questions = [{"question": f"Q{n}?", "options": [{"label": "A"}], "multiSelect": True} for n in range(3)]
     hook = box.ask(box.request("AskUserQuestion", questions=questions))
@@ -355,6 +364,7 @@ def test_words_that_deny_too_late_have_no_effect_on_the_next_turn(box, app):
     deny = app.action(app.wait(2), DENY_WITH_WORDS)
     append(box.transcript, started("call", "Bash", command="make"))
     assert decision(hook) is None
+    closed(app.wait(2))
     app.click(app.wait(2), deny)
     box.cli("mute")
     box.fire(box.turn("Done at the desk."))
@@ -366,7 +376,7 @@ def test_words_answer_a_single_question(box, app, quotes):
     hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which?", "options": [{"label": "A"}]}]))
     card = app.wait()
     box.settle()
-    assert "as your answer" in app.ask("neither", card if quotes else None).text
+    app.tell("neither", card if quotes else None)
     assert decision(hook)["updatedInput"]["answers"] == {"Which?": "neither"}
 
 
@@ -483,7 +493,7 @@ def test_words_that_answer_a_question_get_the_turns_answer_even_during_a_mute(bo
     hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which DB?"}]))
     card = app.wait()
     box.cli("mute")
-    app.ask("Postgres", card)
+    app.tell("Postgres", card)
     assert decision(hook)["behavior"] == "allow"
     box.fire(box.turn("Postgres is set up."))
     box.fire(box.turn("Done at the desk."))

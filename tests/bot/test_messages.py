@@ -112,9 +112,10 @@ def test_files_are_kept_privately_under_our_names_for_a_week(box, app, card):
     app.files = {"i": ("image", os.urandom(3_000_000)), "f": ("file", b'{"code": 1}')}
     prompt = box.reply_to(app, card, WITH_FILES, message_type="post")["prompt"]
     assert prompt.startswith("apply this\n\n")
-    paths = list(map(Path, re.findall(r"(?m)^Attached: (.*)", prompt)))
+    assert prompt.endswith(' (its name: "../../$(x).json")')
+    paths = list(map(Path, re.findall(r"(?m)^Attached: (\S+)", prompt)))
     assert [path.read_bytes() for path in paths] == [content for _, content in app.files.values()]
-    assert [re.sub("[0-9a-f]{16}", "N", path.name) for path in paths] == ["N.jpg", "N.json"]
+    assert [re.sub("[0-9a-f-]{29}", "N", path.name) for path in paths] == ["N.jpg", "N.json"]
     assert {path.parent for path in paths} == {box.folder / "files"}
     assert stat.S_IMODE(paths[0].parent.stat().st_mode) == 0o700
     os.utime(paths[0], (0, time.time() - 7.1 * 86400))

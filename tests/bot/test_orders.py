@@ -42,6 +42,9 @@ class Client:
     def __init__(self, steers):
         self.takes_prompts, self.steers, self.is_in_turn, self.handed = True, steers, False, []
 
+    def show(self, line):
+        pass
+
     def close(self):
         self.takes_prompts = False
 
@@ -80,8 +83,7 @@ class Game:
 
         def started():
             if self.rng.random() < 0.1:
-                reply.refuse("it could not start")
-                session.note_run(None, launch)
+                session.note_no_run(reply, "Not run: it could not start")
             else:
                 self.runs.append(run := Client(self.rng.random() < 0.5))
                 session.note_run(run, launch)

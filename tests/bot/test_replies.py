@@ -24,7 +24,7 @@ def stop_card(box, app, env=HEADLESS, **fields):
 def test_a_reply_continues_the_session(box, app):
     prompt = '--dangerously-skip-permissions $(touch x) "好"\nsecond line'
     card = stop_card(box, app, permission_mode="acceptEdits")
-    assert app.answers_to(app.say(prompt, card))[0].startswith("Claude has it")
+    app.tell(prompt, card)
     answer = app.wait(2)
     (run,) = box.runs
     assert run["arguments"] == ["-p", "--resume", SESSION, "--permission-mode", "acceptEdits"]
@@ -132,8 +132,9 @@ def test_replies_queue_in_order(box, app):
     box.tune(MAX_QUEUED_REPLIES=4)
     card = stop_card(box, app)
     prompts = ["HOLD", *(f"step {n}" for n in range(5))]
-    receipts = [app.ask(prompt, card).text for prompt in prompts]
-    assert [receipt.split()[0] for receipt in receipts] == ["Claude", *["Queued:"] * 4, "Not"]
+    app.tell("HOLD", card)
+    receipts = [app.answers_to(message)[0] for message in [app.say(prompt, card) for prompt in prompts[1:]]]
+    assert [receipt.split()[0] for receipt in receipts] == [*["Sent"] * 4, "Not"]
     assert len(until(lambda: box.runs)) == 1
     (box.home / "go").touch()
     app.wait(6)
@@ -142,26 +143,26 @@ def test_replies_queue_in_order(box, app):
 
 def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     card = stop_card(box, app)
-    running, queued = app.say("HOLD", card), app.say("next", card)
+    running, queued = app.tell("HOLD", card), app.say("/greet", card)
     app.say("HOLD", card, message_id=running)
-    app.answers_to(running), app.answers_to(queued), until(lambda: box.runs)
+    app.answers_to(queued), until(lambda: box.runs)
     box.settle()
     box.kill("--on-demand")
     until(lambda: not app.links[0].open)
     (box.home / "go").touch()
     assert "Did: HOLD" in app.wait(2).text
     assert "the server stopped before its turn" in app.answers_to(queued, 2)[1]
-    assert "stopped while this ran" in app.answers_to(running, 2)[1]
+    assert "stopped while this ran" in app.answers_to(running)[0]
     box.settle()
     app.say("HOLD", card, message_id=running)
     app.answers_to(app.say("/help"))
-    assert (len(box.runs), len(app.answers_to(running))) == (1, 2)
+    assert (len(box.runs), len(app.answers_to(running))) == (1, 1)
 
 
 def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, app):
     card = stop_card(box, app)
     box.cli("mute")
-    app.answers_to(app.say("HOLD ASK", card))
+    app.tell("HOLD ASK", card)
     app.script = [(429, {"code": 99991400})]
     (box.home / "go").touch()
     app.click(app.wait(2), "Approve")
@@ -171,7 +172,7 @@ def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, a
 def test_stopping_the_server_tells_those_who_wait(box, app):
     card = stop_card(box, app)
     app.say("HOLD", card)
-    app.answers_to(queued := app.say("next", card)), until(lambda: box.runs)
+    app.answers_to(queued := app.say("/greet", card)), until(lambda: box.runs)
     box.server("stop")
     assert "Not run" in app.answers_to(queued, 2)[1]
 
@@ -179,7 +180,7 @@ def test_stopping_the_server_tells_those_who_wait(box, app):
 def test_a_later_narrower_mode_counts_before_its_hook_has_spoken(box, app):
     card = stop_card(box, app, permission_mode="bypassPermissions")
     append(box.transcript, user("think first", permissionMode="plan"))
-    assert "cannot leave plan mode" in app.answers_to(app.say("go", card))[0]
+    assert "in plan mode" in app.answers_to(app.say("go", card))[0]
     assert until(lambda: box.runs)[0]["arguments"][-1] == "plan"
 
 
@@ -215,7 +216,7 @@ def test_a_revoked_owner_is_obeyed_no_more_whatever_else_overrides_the_app(box, 
     hook = box.ask(box.request(command="make") | {"session_id": "other"}, {**env, "PERMISSION_HEADLESS_WAIT": "99"})
     request = app.wait(2)
     box.reply_to(app, card, "HOLD")
-    app.answers_to(queued := app.say("queued", card))
+    app.answers_to(queued := app.say("/greet", card))
     box.configure(FEISHU_OWNER_ID="")
     assert app.click(request, "Approve")["type"] == "error"
     app.say("later", card)
@@ -236,12 +237,12 @@ def test_failures_are_reported_once(box, app):
     failure = app.answers_to(app.say("CRASH", card), 2)[1]
     assert all(part in failure for part in ("exit code 1", "No conversation found", "TOKEN=***", f"resume {SESSION}"))
     assert "Did: NO HOOK" in app.answers_to(app.say("NO HOOK", card), 2)[1]
-    assert "gave no answer" in app.answers_to(app.say("MUTE", card), 2)[1]
+    assert "gave no answer" in app.answers_to(app.say("MUTE", card))[-1]
     overloaded = app.say("OVERLOAD", card)
     assert "overloaded" in app.wait(2).text
     app.say("go", card)
     app.wait(3)
-    assert len(app.answers_to(overloaded)) == 1
+    assert overloaded not in [message.reply_to for message in app.messages]
 
 
 def test_what_starts_nothing(box, app):
@@ -264,7 +265,7 @@ def test_what_starts_nothing(box, app):
 
 def test_each_of_our_words_about_a_session_can_be_replied_to(box, app):
     box.tune(REPORT_SECONDS=0.1)
-    message = app.say("NO HOOK", stop_card(box, app))
+    message = app.say("NO HOOK", stop_card(box, app, permission_mode="plan"))
     for ours in (app.message_to(message, 2), app.message_to(message, 1)):
         assert box.reply_to(app, ours)["session"] == SESSION
 
@@ -281,9 +282,9 @@ def test_a_reply_that_overtakes_feishus_answer_to_the_send(box, app):
     ("text", "told", "prompt"),
     [
         ("/compact", "/compact has run", "/compact"),
-        ("/greet Li", "Claude has it", "/greet Li"),
-        ("/etc/hosts is wrong", "Claude has it", "`/etc/hosts` is wrong"),
-        ("/tmp is full", "Claude has it", "`/tmp` is full"),
+        ("/greet Li", None, "/greet Li"),
+        ("/etc/hosts is wrong", None, "`/etc/hosts` is wrong"),
+        ("/tmp is full", None, "`/tmp` is full"),
         ("/clear", "use /new", None),
         ("/config", "panel", None),
         ("/model", "panel", None),
@@ -292,7 +293,10 @@ def test_a_reply_that_overtakes_feishus_answer_to_the_send(box, app):
     ],
 )
 def test_a_command_happens_or_is_refused_with_the_reason(box, app, text, told, prompt):
-    assert told in app.ask(text, stop_card(box, app)).text
+    if told:
+        assert told in app.ask(text, stop_card(box, app)).text
+    else:
+        app.tell(text, stop_card(box, app))
     assert [run["prompt"] for run in (until(lambda: box.runs) if prompt else box.runs)] == [prompt] * bool(prompt)
 
 

@@ -17,7 +17,7 @@ import pytest
 
 import claude_notify as cn
 from claude_notify_bot.feishu.registration import register_app
-from fake_app import APP_ID, APP_SECRET, OWNER, READ_SCOPE
+from fake_app import APP_ID, APP_SECRET, OWNER, REACTION_SCOPE, READ_SCOPE, UPLOAD_SCOPE
 from fake_mod import Mod
 from sandbox import REPOSITORY
 from stand_in import until
@@ -62,7 +62,7 @@ def test_from_one_link(app, bare_box, start):
     query = {name: value for name, (value,) in parse_qs(urlsplit(link).query).items()}
     assert json.loads(gzip.decompress(base64.urlsafe_b64decode(query.pop("addons") + "=="))) == {
         "preset": False,
-        "scopes": {"tenant": ["im:message:send_as_bot", "im:message.p2p_msg:readonly", "im:message:readonly"]},
+        "scopes": {"tenant": app.scopes},
         "events": {"items": {"tenant": ["im.message.receive_v1", "im.message.recalled_v1"]}},
         "callbacks": {"items": ["card.action.trigger"]},
     }
@@ -104,9 +104,10 @@ def test_a_second_run_tests_the_app_and_new_makes_another(app, start):
     assert app.count("registration") == 4
 
 
-def test_an_existing_app_gets_the_new_scope_through_its_link(app, box, start):
-    app.scopes.remove(READ_SCOPE)
-    assert READ_SCOPE in box.cli("doctor").stdout
+@pytest.mark.parametrize("scope", [READ_SCOPE, REACTION_SCOPE, UPLOAD_SCOPE])
+def test_an_existing_app_gets_a_new_scope_through_its_link(app, box, start, scope):
+    app.scopes.remove(scope)
+    assert scope in box.cli("doctor").stdout
     links = re.findall(r"http\S+/page/\S+", finish(app, start("--app"), 2))
     assert [parse_qs(urlsplit(link).query)["clientID"] for link in links] == [[APP_ID]] * 2
     assert "createOnly" not in str(links)

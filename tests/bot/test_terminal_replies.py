@@ -24,7 +24,7 @@ def card(mod, app):
 
 @pytest.mark.smoke
 def test_a_reply_enters_and_its_turn_is_reported_at_once(box, app, mod, card):
-    assert app.ask("yes\n好", card).text.startswith("It has entered shop")
+    app.tell("yes\n好", card)
     assert mod.prompts == ["yes\n好"]
     until(lambda: card.patches)
     assert card.title.startswith("Replied · ")
@@ -53,7 +53,10 @@ def test_a_question_turns_grey_when_it_is_answered_at_the_desk_even_after_a_rest
 
 
 @pytest.mark.parametrize("busy_with", ["turn", "dialog"])
-def test_a_reply_waits_for_the_turn_or_the_dialog_to_end(app, mod, card, busy_with):
+def test_a_reply_waits_for_a_dialog_and_with_an_older_client_for_the_turn(box, app, busy_with):
+    mod = Mod(box, mode=None if busy_with == "turn" else "default")
+    mod.end_turn("Shall I push?")
+    card = app.wait()
     mod.begin_turn() if busy_with == "turn" else mod.status("waiting", sessionId=SESSION)
     recalled, kept = app.say("recalled", card), app.say("kept", card)
     assert app.answers_to(kept)[0].startswith("Queued")
@@ -112,8 +115,8 @@ def test_the_bridge_leaves_with_its_reader(box):
     [
         ("/compact keep tests", "/compact has run", {"command": "compact", "args": "keep tests"}),
         ("/clear", "/clear has run", {"command": "clear", "args": ""}),
-        ("、greet Li", "has entered", {"command": "greet", "args": "Li"}),
-        ("/etc/hosts is wrong", "has entered", {"text": "`/etc/hosts` is wrong"}),
+        ("、greet Li", None, {"command": "greet", "args": "Li"}),
+        ("/etc/hosts is wrong", None, {"text": "`/etc/hosts` is wrong"}),
         ("/config", "panel", None),
         ("/model sonnet", "panel", None),
         ("/radio", "panel", None),
@@ -121,7 +124,10 @@ def test_the_bridge_leaves_with_its_reader(box):
     ],
 )
 def test_commands(app, mod, card, text, told, order):
-    assert told in app.ask(text, card).text
+    if told:
+        assert told in app.ask(text, card).text
+    else:
+        app.tell(text, card)
     given = [each for each in mod.orders if each["do"] in ("submit", "command")]
     assert [{key: each[key] for key in order} for each in given] == [order] * bool(order)
 
@@ -131,7 +137,7 @@ def test_stop_ends_the_turn_and_what_it_started_and_drops_the_queue(box, app, mo
     cut_off = result("call", toolUseResult={"backgroundTaskId": "ours", "backgroundedByTurnAbort": True})
     append(box.transcript, assistant(tool("Bash", "call", command="make")), cut_off)
     mod.begin_turn()
-    app.answers_to(queued := app.say("queued", card))
+    app.answers_to(queued := app.say("/greet", card))
     assert app.ask("/stop").text.startswith("Stopped: shop")
     assert [order.get("task") for order in mod.orders if order["do"] in ("abort", "stopTask")] == [None, "ours"]
     assert "/stop dropped it" in app.answers_to(queued, 2)[1]
@@ -152,13 +158,13 @@ def test_of_two_terminals_with_one_session_the_one_that_had_the_last_turn_gets_r
     for count, mod in enumerate([first, second, first]):
         mod.begin_turn()
         mod.end_turn(f"Shall I tag {count}?")
-        app.ask(f"yes {count}", app.card_with(f"tag {count}"))
+        app.tell(f"yes {count}", app.card_with(f"tag {count}"))
         mod.end_turn()
     assert (first.prompts, second.prompts) == (["yes 0", "yes 2"], ["yes 1"])
     first.close()
     until(lambda: len(box.status()["bridges"]) == 1)
     second.report()
-    assert app.ask("go on", app.wait()).text.startswith("It has entered")
+    app.tell("go on", app.wait())
     assert second.prompts[-1] == "go on"
 
 
@@ -175,7 +181,7 @@ def test_a_reply_that_waits_inside_claude_code_at_a_stop_is_stopped_once_it_ente
 
 
 def test_a_reply_that_is_queued_when_its_terminal_closes_resumes_the_same_session(box, app):
-    mod = Mod(box)
+    mod = Mod(box, mode=None)
     mod.end_turn("Shall I push?")
     mod.begin_turn()
     assert app.ask("go", app.wait()).text.startswith("Queued")

@@ -270,7 +270,7 @@ def test_outbox_format_1_stays_readable_and_a_day_old_card_is_dropped(box, feish
     append(box.folder / "state/outbox/half-written.json", '{"format": 1, "fi')
     box.fire(box.turn("Done."))
     assert [card.title for card in feishu.messages] == ["[Late] Claude asks · recent"]
-    assert re.search(r"dropped after \d+h \d+m in the outbox: old", box.log)
+    assert re.search(r"dropped after 1d[ 0-9h]* in the outbox: old", box.log)
 
 
 def test_a_late_card_goes_only_to_its_own_destination(box, feishu):

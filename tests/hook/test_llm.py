@@ -134,7 +134,7 @@ def test_on_any_failure_the_original_goes(box, feishu, provider, use, failure):
         box.tune(LLM_SECONDS=0.5)
     provider.script = [failure]
     box.fire(box.turn(LONG))
-    assert feishu.messages[0].elements[1]["content"] == LONG
+    assert feishu.messages[0].elements[0]["content"] == LONG
     assert len(provider.calls) == 1
     assert "no summary" in box.log
     assert "the-key" not in box.log
@@ -146,7 +146,7 @@ def test_without_a_key_or_a_server_the_original_goes(box, feishu, provider, use,
         pass
     use(**({"api_key": "$UNSET"} if fault == "no key" else {"base_url": closed.origin}))
     box.fire(box.turn(LONG))
-    assert (feishu.messages[0].elements[1]["content"], provider.calls) == (LONG, [])
+    assert (feishu.messages[0].elements[0]["content"], provider.calls) == (LONG, [])
     assert "BROKEN LLM" in box.cli("doctor").stdout
 
 

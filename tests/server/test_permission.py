@@ -56,7 +56,8 @@ def test_a_mode_change_is_labelled_as_one(box, feishu):
     for text in (card.text, page.text):
         assert "始终允许" not in text
         assert all(
-            part in text for part in ("批准，并自动接受所有编辑", "允许访问目录 /shop", "acceptEdits", "仅本次会话")
+            part in text
+            for part in ("批准，并自动接受所有编辑", "允许访问目录 /shop", "「自动接受编辑」", "仅本次会话")
         )
     page.submit()
     assert decision(hook)["updatedPermissions"] == MODE
@@ -93,7 +94,7 @@ def test_a_plan_offers_two_modes_and_names_them(box, feishu, action, mode):
     hook = box.ask(box.request("ExitPlanMode", plan="# Plan"))
     card = feishu.wait()
     assert list(card.buttons) == ["批准计划", "批准，并自动接受所有编辑", "退回修改", "拒绝并中断"]
-    assert mode in card.text
+    assert server.mode_name(mode, "zh") in card.text
     press(card, action)
     change = {"type": "setMode", "mode": mode, "destination": "session"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"plan": "# Plan"}, "updatedPermissions": [change]}
