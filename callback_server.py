@@ -85,13 +85,14 @@ WORDING = {
     "approve_plan": ("批准计划", "Approve the plan"),
     "revise_plan": ("退回修改", "Send back with feedback"),
     "accept_edits": ("批准，并自动接受所有编辑", "Approve, and accept all edits"),
-    "switch_mode": ("批准，并切换权限模式", "Approve, and change the permission mode"),
+    "switch_mode": ("批准，并切换到{}", "Approve, and switch to {}"),
     "grants": ("「{}」还会：", '"{}" will also:'),
     "grant_rules": ("以后不再询问 {}", "stop asking about {}"),
     "wildcard": ("，其中 * 匹配任意内容", ", where * matches anything"),
     "grant_folders": ("允许访问目录 {}", "give access to the folder {}"),
     "grant_mode": ("把权限模式切换为「{}」", 'change the permission mode to "{}"'),
     "edits_unasked": ("：文件编辑和 rm、mv 等文件命令都不再询问", ": edits, and file commands such as rm, run unasked"),
+    "auto_decides": ("：Claude Code 自行判断哪些操作不用询问", ": Claude Code judges for itself what runs unasked"),
     "other_grant": ("应用这项更改：{}", "apply this change: {}"),
     "for_session": ("（仅本次会话）", " (this session only)"),
     "for_project": ("（本项目，写入 .claude/settings.local.json）", " (this project, in .claude/settings.local.json)"),
@@ -111,6 +112,7 @@ WORDING = {
     "reason": ("理由（可选）", "Reason (optional)"),
     "feedback": ("修改意见", "Feedback"),
     "unsent": ("这个按钮不会发送你填写的文字。", "This will not send what you wrote."),
+    "auto_tab": ("自动模式", "Auto mode"),
     "see_grants": ("先看它还会授予什么 ↓", "See what it grants ↓"),
     "question_number": ("第 {} 题，共 {} 题", "Question {} of {}"),
     "none_of_these": ("都不选", "None of these"),
@@ -130,6 +132,7 @@ WORDING = {
     "over": ("此请求已结束", "This request is over"),
     "too_late": ("你的这次操作没有生效。", "What you just sent had no effect."),
     "unknown": ("链接无效，或请求早已结束。", "This link is not valid, or its request ended a while ago."),
+    "waits_elsewhere": ("另一个会话在等你：{}", "Another session waits for you: {}"),
     "needs_folder": (
         "要在聊天里批准和回复，请把 {} 文件夹复制到 {}",
         "For buttons and replies in the chat, copy the folder {} to {}",
@@ -166,8 +169,8 @@ WORDING = {
 say = functools.partial(core.say, wording=WORDING)
 # As the terminal names them.
 MODE_NAMES = {
-    "default": ("手动审批", "manual"),
-    "manual": ("手动审批", "manual"),
+    "default": ("手动审批", "manual mode"),
+    "manual": ("手动审批", "manual mode"),
     "acceptEdits": ("自动接受编辑", "accept edits"),
     "plan": ("计划模式", "plan mode"),
     "auto": ("自动模式", "auto mode"),
@@ -274,6 +277,54 @@ class Peer:
             self._connection.shutdown(socket.SHUT_RDWR)
 
 
+class Terminals:
+    """The bridges of the open Claude Codes. The one in use shows a line about sessions whose cards are held for it."""
+
+    def __init__(self) -> None:
+        self.bridges: dict[Peer, int] = {}  # each with the process id of its Claude Code
+        self._waiting: dict[core.Desk, HookEvent] = {}
+        self._lines: dict[Peer, str] = {}
+        self._title = functools.lru_cache(maxsize=50)(core.session_name)
+        self._is_showing = False
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def holding(self, desk: core.Desk, event: HookEvent) -> Iterator[None]:
+        with self._lock:
+            self._waiting[desk] = event
+            if not self._is_showing:
+                self._is_showing = True
+                start_thread(self._keep_showing)
+        try:
+            yield
+        finally:
+            del self._waiting[desk]
+
+    def _line(self, pid: int) -> str:
+        events = [event for desk, event in list(self._waiting.items()) if desk.elsewhere == pid]
+        if not events:
+            return ""
+        names = [
+            f"{core.project_name(each.settings.project)} · {self._title(each.transcript, each.session)}"
+            for each in events
+        ]
+        return say(events[0].settings.lang, "waits_elsewhere", core.listing(list(dict.fromkeys(names)), 2))
+
+    def _keep_showing(self) -> None:
+        self._title.cache_clear()
+        while True:
+            time.sleep(core.POLL_SECONDS)
+            lines = {peer: self._line(pid) for peer, pid in list(self.bridges.items())}
+            for peer, line in lines.items():
+                if line != self._lines.get(peer, ""):
+                    peer.tell("print " + json.dumps({"id": "", "do": "status", "text": line}))
+            self._lines = lines
+            with self._lock:
+                if not (self._waiting or any(lines.values())):
+                    self._is_showing = False
+                    return
+
+
 def random_code() -> str:
     return "-".join("".join(secrets.choice("abcdefghjkmnpqrstuvwxyz23456789") for _ in range(4)) for _ in range(3))
 
@@ -299,12 +350,14 @@ class Action(str, Enum):
 
     ALLOW = "allow"
     ALWAYS = "always"
+    AUTO = "auto"  # and switch to auto mode
+    MODE = "mode"  # and switch to the mode that the owner has asked for
     DENY = "deny"
     INTERRUPT = "interrupt"
 
     @property
     def approves(self) -> bool:
-        return self in (Action.ALLOW, Action.ALWAYS)
+        return self not in (Action.DENY, Action.INTERRUPT)
 
 
 def is_plan(fields: Json) -> bool:
@@ -315,17 +368,67 @@ def mode_change(mode: str) -> Json:
     return {"type": "setMode", "mode": mode, "destination": "session"}
 
 
-def suggestions_of(fields: Json) -> list[Json]:
-    """What "always" would apply."""
-    if core.questions_of(fields):
-        return []
-    if is_plan(fields):
-        return [mode_change("acceptEdits")]
-    return mappings(fields.get("permission_suggestions"))
+def grants_of(event: HookEvent) -> dict[Action, list[Json]]:
+    """For each way of approving that gives more than this one call, what it applies."""
+    if core.questions_of(event.fields):
+        return {}
+    suggestions = mappings(event.fields.get("permission_suggestions"))
+    if is_plan(event.fields):
+        suggestions = [mode_change("acceptEdits")]
+    grants = {Action.ALWAYS: suggestions} if suggestions else {}
+    for mode in event.modes:
+        if [mode_change(mode)] not in grants.values():
+            grants[Action.AUTO if mode == "auto" else Action.MODE] = [mode_change(mode)]
+    return grants
 
 
-def offered_actions(fields: Json, lang: str) -> dict[Action, str]:
+def auto_mode_mark(project: Path) -> Path:
+    """It exists once a session of that project has been seen in auto mode."""
+    return core.STATE / "auto-mode" / core.digest(str(project))
+
+
+def settings_layers(project: Path, options: list[str]) -> list[Json]:
+    """All of Claude Code's settings that apply to a session with these options."""
+    layers = [core.read_state(path) for path in core.claude_settings_files(project) if path.is_file()]
+    for option, value in zip(options, [*options[1:], ""]):
+        if option.partition("=")[0] == "--settings":
+            given = option.partition("=")[2] or value
+            layers.append(core.parse_object(core.encode_text(given)) or core.read_state(project / given))
+    return layers
+
+
+def may_offer_auto(project: Path, options: list[str]) -> bool:
+    """A hook's change of mode ignores disableAutoMode, and nothing tells whether the terminal would offer it."""
+    if core.LOST_ARGUMENT in options and "--settings" in " ".join(options):
+        return False
+    if not auto_mode_mark(project).exists():
+        return False
+    layers = settings_layers(project, options)
+    return not any(
+        each.get("disableAutoMode") for layer in layers for each in (layer, mapping(layer.get("permissions")))
+    )
+
+
+def with_auto_mode(event: HookEvent) -> HookEvent:
+    """A request offers it where the terminal would."""
+    is_pointless = event.field("permission_mode") == "auto" or event.field("agent_id")
+    if is_pointless or not may_offer_auto(event.settings.project, event.arguments.split(core.NEXT_ARGUMENT)):
+        return event._replace(modes=tuple(mode for mode in event.modes if mode != "auto"))
+    return event._replace(modes=tuple(dict.fromkeys(["auto", *event.modes])))
+
+
+def grant_label(grants: list[Json], lang: str) -> str:
+    modes = [string(grant.get("mode")) for grant in grants if grant.get("type") == "setMode"]
+    if modes == ["acceptEdits"]:
+        return say(lang, "accept_edits")
+    if modes:
+        return say(lang, "switch_mode", mode_name(modes[-1], lang))
+    return say(lang, "always_allow")
+
+
+def offered_actions(event: HookEvent) -> dict[Action, str]:
     """Each with its label."""
+    fields, lang = event.fields, event.settings.lang
     allow, deny = "approve", "refuse"
     if core.questions_of(fields):
         allow, deny = "answer", "decline"
@@ -333,16 +436,12 @@ def offered_actions(fields: Json, lang: str) -> dict[Action, str]:
         allow, deny = "approve_plan", "revise_plan"
     elif fields.get("tool_name") in core.EDITING_TOOLS:
         allow, deny = "approve_edit", "refuse_edit"
-    labels = {Action.ALLOW: allow}
-    modes = [suggestion.get("mode") for suggestion in suggestions_of(fields) if suggestion.get("type") == "setMode"]
-    if modes == ["acceptEdits"]:
-        labels[Action.ALWAYS] = "accept_edits"
-    elif modes:
-        labels[Action.ALWAYS] = "switch_mode"
-    elif suggestions_of(fields):
-        labels[Action.ALWAYS] = "always_allow"
-    labels.update({Action.DENY: deny, Action.INTERRUPT: "refuse_and_stop"})
-    return {action: say(lang, label) for action, label in labels.items()}
+    return {
+        Action.ALLOW: say(lang, allow),
+        **{action: grant_label(grants, lang) for action, grants in grants_of(event).items()},
+        Action.DENY: say(lang, deny),
+        Action.INTERRUPT: say(lang, "refuse_and_stop"),
+    }
 
 
 def describe_grant(suggestion: Json, lang: str) -> str:
@@ -359,19 +458,25 @@ def describe_grant(suggestion: Json, lang: str) -> str:
         grant = say(lang, "grant_mode", mode_name(string(suggestion.get("mode")), lang))
         if suggestion.get("mode") == "acceptEdits":
             grant += say(lang, "edits_unasked")
+        if suggestion.get("mode") == "auto":
+            grant += say(lang, "auto_decides")
     else:
         return say(lang, "other_grant", core.encode(suggestion).decode())
     return grant + say(lang, scope)
 
 
-def grant_blocks(fields: Json, lang: str) -> list[Block]:
-    """What approving gives beyond this one call: one block, or none."""
-    if not (label := offered_actions(fields, lang).get(Action.ALWAYS)):
-        return []
-    lines = [say(lang, "grants", label), *(f"• {describe_grant(each, lang)}" for each in suggestions_of(fields))]
-    if is_plan(fields):
-        lines.insert(0, say(lang, "mode_after_plan"))
-    return [plain("\n".join(lines))]
+def grant_blocks(event: HookEvent) -> dict[Action, Block]:
+    """What each way of approving gives beyond this one call."""
+    lang, blocks = event.settings.lang, {}
+    if is_plan(event.fields):
+        blocks[Action.ALLOW] = plain(say(lang, "mode_after_plan"))
+    for action, grants in grants_of(event).items():
+        lines = [
+            say(lang, "grants", grant_label(grants, lang)),
+            *(f"• {describe_grant(each, lang)}" for each in grants),
+        ]
+        blocks[action] = plain("\n".join(lines))
+    return blocks
 
 
 def reason_label(fields: Json, lang: str) -> str:
@@ -410,8 +515,9 @@ def missing_answers(fields: Json, action: Action, form: Form, lang: str) -> str:
     return say(lang, "left_open", core.listing(names, 4))
 
 
-def decision_for(fields: Json, action: Action, form: Form) -> Json:
+def decision_for(event: HookEvent, action: Action, form: Form) -> Json:
     """What an offered action tells Claude Code."""
+    fields = event.fields
     if action is Action.INTERRUPT:
         return {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True}
     if action is Action.DENY:
@@ -426,8 +532,8 @@ def decision_for(fields: Json, action: Action, form: Form) -> Json:
         decision["updatedInput"] = mapping(fields.get("tool_input"))
         # Without this, the mode from before the plan would return unseen.
         decision["updatedPermissions"] = [mode_change("default")]
-    if action is Action.ALWAYS:
-        decision["updatedPermissions"] = suggestions_of(fields)
+    if grants := grants_of(event).get(action):
+        decision["updatedPermissions"] = grants
     return decision
 
 
@@ -465,7 +571,9 @@ def button(label: str, behavior: Json, style: str = "default") -> Json:
 
 
 def action_style(action: Action) -> str:
-    return {Action.ALLOW: "primary_filled", Action.ALWAYS: "default"}.get(action, "danger")
+    if action is Action.ALLOW:
+        return "primary_filled"
+    return "default" if action.approves else "danger"
 
 
 def button_rows(buttons: list[Json]) -> list[Json]:
@@ -511,9 +619,9 @@ def with_links(event: HookEvent, page: str, token: str) -> Notice:
     notes = [say(lang, "dead_links")]
     if address.links_are_local:
         notes.insert(0, say(lang, "local_links", core.host_name()))
-    notice = core.permission_notice(event, grant_blocks(event.fields, lang), " ".join(notes))
+    notice = core.permission_notice(event, list(grant_blocks(event).values()), " ".join(notes))
     links, buttons = [], []
-    for action, label in offered_actions(event.fields, lang).items():
+    for action, label in offered_actions(event).items():
         url = f"{page}/{action.value}?id={token}"
         links.append((action.value, label, url))
         buttons.append(button(label, {"type": "open_url", "default_url": url}, action_style(action)))
@@ -574,7 +682,7 @@ def seconds_to_wait(event: HookEvent) -> float:
         return min(seconds, float(event.settings["PERMISSION_HEADLESS_WAIT"]))
     if hides_dialog:
         desk = core.Desk(event)
-        if desk.holds_card():
+        if desk.is_here():
             return 0
         if not desk.terminal:
             return min(seconds, HIDDEN_DIALOG_SECONDS)
@@ -784,7 +892,7 @@ class Request:
     def __init__(self, event: HookEvent, token: str, seconds: float, requests: Requests) -> None:
         self.event, self.token, self.identity = event, token, core.digest(event.fields)
         app, lang = event.settings.app, event.settings.lang
-        self.verdict = Verdict(lang, offered_actions(event.fields, lang), core.fingerprint(app) if app else "")
+        self.verdict = Verdict(lang, offered_actions(event), core.fingerprint(app) if app else "")
         self.is_being_stopped = False
         self.lock = threading.RLock()
         self.changed, self.ended = threading.Event(), threading.Event()
@@ -850,9 +958,16 @@ class Request:
 
     # The user's side.
 
+    def offer_mode(self, mode: str) -> None:
+        with self.lock:
+            self.event = with_auto_mode(self.event._replace(modes=(mode,)))
+            self.verdict.actions = offered_actions(self.event)
+
     def decide(self, action: Action, form: Form, patience: float) -> bool:
         """True if this was the first answer, and Claude Code has it."""
-        decision = decision_for(self.event.fields, action, form)
+        if action is Action.AUTO and "auto" not in with_auto_mode(self.event).modes:  # it has been disabled since
+            action = Action.ALLOW
+        decision = decision_for(self.event, action, form)
         is_one_of_several = len(self._requests.of_session(self.event.session)) > 1
         may_have_yes = is_one_of_several and self._signs.key_was_pressed() and not self._signs.yes_leaves_sign()
         if is_unsure := may_have_yes and not action.approves:
@@ -889,6 +1004,11 @@ class Request:
             wait_until(lambda: self.look() or self._signs.watch.has_seen_call(), min(lag, core.CATCH_UP_SECONDS))
         self.view.send(self.view.notice())
 
+    def _is_held(self) -> bool:
+        if self.view.was_told or self.view.is_wanted_now or self._signs.hides_dialog:  # nobody could answer at the desk
+            return False
+        return self._signs.desk.holds_card()
+
     def _wait(self) -> Ending:
         if earlier := self.record.earlier:
             self._signs.watch.has_seen_dialog = True
@@ -899,8 +1019,10 @@ class Request:
         else:
             self.record.owe_plain_card()
         ending = self.look()
-        while not ending and not self.view.was_told and not self.view.is_wanted_now and self._signs.desk.holds_card():
-            ending = self._pause()
+        if not ending and self._is_held():
+            with self._requests.terminals.holding(self._signs.desk, self.event):
+                while not ending and self._is_held():
+                    ending = self._pause()
         if not ending and not self.view.was_told:
             self._show()
         while not ending:
@@ -950,6 +1072,7 @@ class Requests:
 
     def __init__(self, outbox: Outbox, page_for: Callable[[Address], str]) -> None:
         self.outbox, self.page_for = outbox, page_for
+        self.terminals = Terminals()
         self.chat_view = View  # until the bot puts its own here
         self._by_token: dict[str, Request] = {}
         self._registering = threading.Lock()
@@ -1201,12 +1324,15 @@ def actions_html(request: Request, form: Form) -> str:
     for action, label in request.verdict.actions.items():
         name = action.value
         control = f'<button type="submit" class="{name}">{shown(label)}</button>'
-        if action is Action.ALWAYS:
-            grants += [*map(block_html, grant_blocks(fields, lang)), f'<div class="only {name}">{control}</div>']
-            control = f'<a class="jump" href="#grants">{say(lang, "see_grants")}</a>'
+        if block := grant_blocks(request.event).get(action):
+            grants.append(f'<div id="by-{name}">{block_html(block)}</div>')
+        if block and action is not Action.ALLOW:
+            grants.append(f'<div class="only {name}">{control}</div>')
+            control = f'<a class="jump" href="#by-{name}">{say(lang, "see_grants")}</a>'
         if action is Action.DENY:
             control = f'<div class="row">{text_area("reason", reason_label(fields, lang), form, 1)}{control}</div>'
-        tabs.append(f'<label for="{name}">{shown(label)}</label>')
+        tab = say(lang, "auto_tab") if action is Action.AUTO else label  # five whole labels do not fit a phone
+        tabs.append(f'<label for="{name}">{shown(tab)}</label>')
         panels.append(f'<div class="only {name}">{unsent}{control}</div>')
     return f'<div id="grants">{"".join(grants)}</div><footer><nav>{"".join(tabs)}</nav>{"".join(panels)}</footer>'
 
@@ -1545,7 +1671,7 @@ class Dispatcher:
         self.requests = Requests(self.outbox, self.page_for)
         self._pages = Pages()
         self._young = Deadline(time.time() + REGISTER_SECONDS)
-        self._bridges: dict[Peer, int] = {}  # each with the process id of its Claude Code
+        self._bridges = self.requests.terminals.bridges
         self._clients: set[int] = set()  # the process ids of those that have spoken
         self._projects: dict[tuple[Path, core.NetworkSettings], Settings] = {}  # the latest last
         self._lock = threading.Lock()
@@ -1600,7 +1726,9 @@ class Dispatcher:
         bot = self.bot if card.entry.destination.app_id else None
         if bot:
             bot.note_card(card)
-        if card.hold():
+        with self.requests.terminals.holding(card.desk, card.event) if card.is_held else contextlib.nullcontext():
+            is_wanted = card.hold()
+        if is_wanted:
             if bot:
                 bot.finish_card(card)
             self.outbox.add(card.entry)
@@ -1692,6 +1820,8 @@ class Dispatcher:
     def take_envelope(self, envelope: Json, peer: Peer) -> None:
         event, umask = core.parse_event(envelope), envelope["umask"]
         peer.watches_keys = bool(envelope.get("watches_keys"))
+        if event.field("permission_mode") == "auto" and not auto_mode_mark(event.settings.project).exists():
+            core.write_state(auto_mode_mark(event.settings.project), {})
         if event.name == "ModReport":
             self._take_report(event, peer)
         elif event.name == "ModBridge":
@@ -1699,7 +1829,7 @@ class Dispatcher:
             self.note_settings(event.settings)
             self._take_bridge(event, peer, umask)
         elif event.name == "PermissionRequest" and envelope["waits"] and not peer.has_left():
-            event = self._in_context(event, umask)
+            event = with_auto_mode(self._in_context(event, umask))
             has_buttons = event.settings.destination and (self.bot or not event.settings.app)
             if self.bot and self.bot.needs_no_approval(event):
                 peer.tell(f"print {hook_output({'behavior': 'allow'})}")
@@ -2134,6 +2264,7 @@ def with_buttons(event: HookEvent, notice: Notice) -> Notice:
     """For --dry-run."""
     if event.name != "PermissionRequest" or not seconds_to_wait(event):
         return notice
+    event = with_auto_mode(event)
     if event.settings.app:
         return bot_class().request_notice(event)
     address = Address.of(event.settings)

@@ -1025,6 +1025,7 @@ class Origin(Enum):
     CHAT = auto()
     TEAMMATE = auto()
     SCHEDULE = auto()
+    CONTINUATION = auto()  # Claude Code's own, once a usage limit has been reset
     TASK = auto()
     HOOK = auto()  # or another plugin
 
@@ -1124,6 +1125,8 @@ def prompt_origin(entry: Json) -> Origin | None:
         return None
     if entry.get("turnOrigin") == "scheduled":
         return Origin.SCHEDULE
+    if entry.get("turnOrigin") == "auto_continuation":
+        return Origin.CONTINUATION
     if origin.get("kind") == "plugin" and origin.get("name") == PLUGIN_NAME:
         return Origin.CHAT
     if origin.get("kind") == "task-notification" or text.startswith("<task-notification>"):
@@ -1610,6 +1613,7 @@ class HookEvent(NamedTuple):
     session_kind: SessionKind = SessionKind.MANUAL
     from_chat: bool = False  # whether a reply in the chat began this turn
     takes_replies: bool = False  # whether a server listens to the chat
+    modes: tuple[str, ...] = ()  # that a request may switch to, beyond Claude Code's own suggestions
     remarks: tuple[str, ...] = ()  # what the server wants its card to say
 
     def field(self, name: str) -> str:
@@ -1715,6 +1719,29 @@ def find_terminal(pid: int) -> str:
     return ""
 
 
+def open_clients() -> list[Json]:
+    """Claude Code's record of each of its running processes."""
+    records = []
+    for path in CLAUDE_SESSIONS.glob("*.json"):
+        if path.stem.isdecimal() and is_alive(int(path.stem)):
+            records.append({**read_state(path), "pid": int(path.stem)})
+    return records
+
+
+@functools.lru_cache(maxsize=1)
+def open_terminals(folder_modified: float) -> dict[int, str]:
+    """Of each running Claude Code that has one. A crowd of held cards shares one look."""
+    pids = [record["pid"] for record in open_clients() if not string(record.get("entrypoint")).startswith("sdk")]
+    return {pid: terminal for pid in pids if (terminal := find_terminal(pid))}
+
+
+def last_keystroke(terminal: str) -> float | None:
+    try:
+        return os.stat(terminal).st_atime
+    except OSError:
+        return None
+
+
 class Desk:
     """Is the user at the keyboard? A terminal's access time is its last keystroke."""
 
@@ -1722,6 +1749,7 @@ class Desk:
         self._event = event
         self.delay = 0.0
         self.terminal = ""
+        self.elsewhere = 0  # the process id of another Claude Code in whose terminal the user was last seen
         if event.is_attended and not event.from_chat:
             self.delay = event.settings["NOTIFY_DELAY"] if delay is None else delay
         if event.is_attended and event.client.pid:
@@ -1729,10 +1757,7 @@ class Desk:
         self._longest = Deadline(event.fired + LONGEST_HOLD * self.delay)
 
     def last_keystroke(self) -> float | None:
-        try:
-            return os.stat(self.terminal).st_atime
-        except OSError:
-            return None
+        return last_keystroke(self.terminal)
 
     def has_hung_up(self) -> bool:
         return bool(self.terminal) and self.last_keystroke() is None
@@ -1751,10 +1776,21 @@ class Desk:
             return prompt.time
         return 0
 
-    def holds_card(self) -> bool:
+    def is_here(self) -> bool:
+        """At this session's own terminal."""
         if not self.delay or not self._longest.left():
             return False
         return time.time() < (self.last_keystroke() or self._last_typed_prompt) + self.delay
+
+    def holds_card(self) -> bool:
+        self.elsewhere = 0
+        if self.delay and self._longest.left():
+            terminals = open_terminals(modified(CLAUDE_SESSIONS))
+            keys = [(last_keystroke(terminal) or 0, pid) for pid, terminal in terminals.items()]
+            latest, pid = max([*keys, (self.last_keystroke() or 0, self._event.pid)])
+            if pid != self._event.pid and time.time() < latest + self.delay and is_alive(pid):
+                self.elsewhere = pid
+        return bool(self.elsewhere) or self.is_here()
 
 
 class Tail:
@@ -2925,7 +2961,22 @@ WORDING = {
     "teammate_wakes": ("队友有消息时会再唤醒它。", "A teammate's message will wake it again."),
     "schedule_wakes": ("定时任务会再唤醒它：{}", "A schedule will wake it again: {}"),
     "no_text": ("（本轮没有文字答复）", "(No text in this turn.)"),
-    "error": ("错误", "Error"),
+    "rate_limit": ("请求太频繁，被限流了", "The API is limiting requests"),
+    "usage_limit": ("用量已达上限", "A usage limit was reached"),
+    "overloaded": ("模型服务过载", "The API is overloaded"),
+    "server_error": ("模型服务出错", "The API had an error"),
+    "authentication_failed": ("登录已失效，请在电脑上执行 /login", "The login was refused: run /login at the desk"),
+    "billing_error": ("账户余额或账单有问题", "There is a billing problem"),
+    "invalid_request": ("请求被模型服务拒绝", "The API refused the request"),
+    "model_not_found": ("找不到这个模型", "The model was not found"),
+    "max_output_tokens": ("答复超过了长度上限", "The answer was too long"),
+    "unknown_error": ("未知错误", "An unknown error"),
+    "resets": ("将于 {} 重置。", "It resets at {}."),
+    "goes_on": (
+        "届时 Claude Code 会自动继续，做完会通知你。",
+        "Claude Code will then go on by itself, and you will hear of it.",
+    ),
+    "stays": ("Claude Code 不会自动继续。", "Claude Code will not go on by itself."),
     "reply_hint": ("回复这条消息即可继续", "Reply to this message to go on"),
     "sample": ("这只是示例，背后没有会话可以回复。", "Only a sample: there is no session to reply to."),
     "pick_up": ("回到电脑前继续：{}", "To pick this up at the desk: {}"),
@@ -4200,6 +4251,10 @@ def request_context(event: HookEvent) -> list[Block]:
 WAITING_DIALOGS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog")
 WAITING_NOTIFICATIONS = (*WAITING_DIALOGS, "agent_needs_input")
 LEAVING_REASONS = ("prompt_input_exit", "clear", "resume", "logout")  # not "other", which a dropped connection gives
+FAILURES = (  # each is a key of WORDING
+    *("rate_limit", "overloaded", "server_error", "authentication_failed", "billing_error"),
+    *("invalid_request", "model_not_found", "max_output_tokens"),
+)
 MAX_ANSWER_LENGTH = 1_000_000
 CATCH_UP_SECONDS = 0.2  # the transcript has been seen to lag an event by 110 ms
 DIALOG_GRACE_SECONDS = 6
@@ -4318,6 +4373,8 @@ def why_report_is_due(event: HookEvent, turn: Turn) -> tuple[bool, str]:
         return True, "the turn was begun from Feishu"
     if running_tasks(event, "subagent", "workflow"):
         return False, "subagents are still running, so another Stop follows"
+    if turn.origin is Origin.CONTINUATION:
+        return True, "the turn went on after a usage limit"
     if event.settings.llm.mode == "compress_all":
         return True, "llm_mode is compress_all"
     if threshold == 0:
@@ -4399,13 +4456,38 @@ def plan_stop(event: HookEvent, turn: Turn) -> Plan:
     return Plan(reason, notice, topic, *turn_identity(event, turn, question), wants_summary and bool(turn.text))
 
 
+def usage_limit_in(transcript: Path, since: float) -> tuple[Json, bool]:
+    """The limit that a subscription has just reached, if any, and whether Claude Code will go on by itself."""
+    goes_on = False
+    for entry in map(parse_object, lines_backwards(transcript, BLOCK_BYTES, is_conversation)):
+        goes_on = goes_on or (
+            entry.get("type") == "system" and "continue automatically" in string(entry.get("content"))
+        )
+        if entry.get("type") in ("user", "assistant"):
+            is_recent = (stamp(entry) or 0) > since
+            return mapping(entry.get("quotaLimits")) if is_recent else {}, goes_on
+    return {}, False
+
+
 def plan_failure(event: HookEvent, turn: Turn) -> Plan:
-    parts = filter(None, map(event.field, ("error", "last_assistant_message", "error_details")))
-    error = mask("\n".join(parts)[: 3 * MAX_BODY_BYTES])
-    label, limit = say(event.settings.lang, "error"), event.settings["STOP_MESSAGE_MAX_LENGTH"]
-    blocks = [Block(BlockKind.PLAIN, error or "unknown", label, limit=limit), *turn_notes(event, turn)]
-    notice = turn_notice(event, turn, "failed", "red", error, blocks)
-    return Plan("the turn failed", notice, Topic.FAILURE, *turn_identity(event, turn, ""))
+    lang, kind = event.settings.lang, event.field("error")
+    limit, goes_on = usage_limit_in(event.transcript, event.fired - 10) if kind == "rate_limit" else ({}, False)
+    what = say(lang, kind if kind in FAILURES else "unknown_error")
+    if limit:
+        what = say(lang, "usage_limit")
+    blocks = [plain(what)]
+    if resets := number(limit.get("resetsAt")):
+        when = time.strftime("%m-%d %H:%M", time.localtime(min(resets, event.fired + 99 * DAY)))
+        blocks = [plain(what), plain(say(lang, "resets", when)), plain(say(lang, "goes_on" if goes_on else "stays"))]
+    parts = [
+        "" if kind in (*FAILURES, "unknown") else kind,
+        *map(event.field, ("last_assistant_message", "error_details")),
+    ]
+    if error := mask("\n".join(filter(None, parts))[: 3 * MAX_BODY_BYTES]):
+        blocks.append(Block(BlockKind.PLAIN, error, limit=event.settings["STOP_MESSAGE_MAX_LENGTH"]))
+    notice = turn_notice(event, turn, "failed", "red", what, [*blocks, *turn_notes(event, turn)])
+    plan = Plan("the turn failed", notice, Topic.FAILURE, *turn_identity(event, turn, ""))
+    return plan._replace(transcript_lags=kind == "rate_limit" and not goes_on)
 
 
 def plan_turn(event: HookEvent) -> Plan:
@@ -4522,7 +4604,7 @@ class PendingCard:
         assert plan.notice
         self.event, self.plan, self.entry = event._replace(from_chat=plan.notice.awaited), plan, entry
         self.watch = watch_for(event)
-        self._desk = Desk(self.event, delay)
+        self.desk = Desk(self.event, delay)
         self._longest = Deadline(event.fired + STILL_WORKING_SECONDS)
         self._quiet = Deadline(0)
         if event.is_attended and event.field("agent_id"):  # its dialog has only just appeared: give it a moment
@@ -4565,7 +4647,7 @@ class PendingCard:
         replaced_by = None
         if self.plan.topic in (Topic.REPORT, Topic.FAILURE):
             replaced_by = self.event.field("prompt_id") if self.event.from_chat else "any"
-        due = self.event.fired + self._desk.delay
+        due = self.event.fired + self.desk.delay
         self.entry.store(held=True, replaced_by=replaced_by, due=due, hold=self._hold_record())
 
     def _is_still_working(self) -> bool:
@@ -4584,7 +4666,7 @@ class PendingCard:
         return is_working
 
     def _holds(self) -> bool:
-        return self._is_still_working() or bool(self._quiet.left()) or self._desk.holds_card()
+        return self._is_still_working() or bool(self._quiet.left()) or self.desk.holds_card()
 
     def _reason_to_drop(self) -> str:
         if self.watch.answered() and self.entry.watch:

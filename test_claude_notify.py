@@ -703,7 +703,7 @@ def test_a_secret_is_masked_before_it_is_cut(card, monkeypatch):
 def test_the_failure_card(plan, accepted):
     card = accepted(plan(name="StopFailure", error="rate_limit", last_assistant_message="<html>429</html>").notice)
     assert card["card"]["header"]["template"] == "red"
-    assert "rate_limit\n<html>429</html>" in card.text
+    assert "请求太频繁，被限流了\n<html>429</html>" in card.text
 
 
 @pytest.fixture

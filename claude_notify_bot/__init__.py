@@ -18,18 +18,20 @@ from claude_notify import (
     Problem,
     Settings,
     mapping,
+    open_clients,
     string,
 )
+from claude_notify_bot.cards.answer import with_continue_button, with_file_buttons
 from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.request_view import ChatView
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
 from claude_notify_bot.chat import Chat
 from claude_notify_bot.claude.bridge import Bridge
-from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands.message import CHOICES, Choices, Services
+from claude_notify_bot.commands.mode import takes_mode
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.feishu.files import FILE_SECONDS, FILES, was_sent_to
 from claude_notify_bot.owner import Owner
@@ -83,6 +85,8 @@ class Bot:
             return event
         session = self._sessions.note_event(event, umask)
         event = event._replace(from_chat=event.from_chat or session.is_chat_turn)
+        if takes_mode(event):
+            event = event._replace(modes=session.wished_modes)
         if event.name in ("Stop", "StopFailure"):
             event = event._replace(remarks=session.take_remarks())
             session.note_turn_end(has_failed=event.name == "StopFailure")
@@ -101,6 +105,10 @@ class Bot:
     def finish_card(self, card: core.PendingCard) -> None:
         """It is due."""
         entry = card.entry
+        if card.plan.topic is core.Topic.FAILURE and entry.notice.session:
+            entry.notice = with_continue_button(entry.notice)
+        elif session := self._sessions.find(entry.notice.session):
+            entry.notice = with_file_buttons(entry.notice, session)
         entry.notice = with_earlier_pages(entry.notice, entry.destination)
         if entry.notice.controls:
             entry.store()
@@ -149,7 +157,7 @@ class Bot:
         """An order from `setup`, `doctor` or `status`."""
         if order["do"] == "sessions":
             wait_until(lambda: not self._sessions.bridges_are_due(), core.RECONNECT_SECONDS + 1)
-            rows = status_rows(self._courier, self._services.requests, None)
+            rows = status_rows(self._courier, self._services.requests, None, settings.lang)
             return {"text": status_text(rows, status_notes(self._services.outbox, settings.lang), settings.lang)}
         if order["do"] == "try_app":
             app = Destination(*order["app"])._replace(network=settings.network)
@@ -226,7 +234,7 @@ class Bot:
     def status_text(settings: Settings) -> str:
         if text := core.ask_server(order_for("sessions", settings)).get("text"):
             return str(text)
-        rows = [stranger_row(record) for record in open_clients() if record.get("sessionId")]
+        rows = [stranger_row(record, settings.lang) for record in open_clients() if record.get("sessionId")]
         return status_text(rows, status_notes(Outbox(), settings.lang), settings.lang)
 
     @staticmethod

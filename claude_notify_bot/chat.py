@@ -103,7 +103,8 @@ class Chat:
         kind, event = mapping(payload.get("header")).get("event_type"), mapping(payload.get("event"))
         sender = mapping(event.get("sender"))
         if kind == "card.action.trigger":
-            return self._take_click(string(mapping(event.get("operator")).get("open_id")), mapping(event.get("action")))
+            open_id, card = mapping(event.get("operator")).get("open_id"), mapping(event.get("context"))
+            return self._take_click(string(open_id), mapping(event.get("action")), string(card.get("open_message_id")))
         if kind == "im.message.receive_v1" and sender.get("sender_type") != "bot":
             core.write_state(heard_file(self.link.app), {})
             self._take_message(string(mapping(sender.get("sender_id")).get("open_id")), mapping(event.get("message")))
@@ -111,7 +112,7 @@ class Chat:
             self._take_recall(string(event.get("message_id")))
         return None
 
-    def _take_click(self, open_id: str, action: Json) -> Json:
+    def _take_click(self, open_id: str, action: Json, card: str) -> Json:
         value, form = clicked(action)
         if value.get("do") == "test" and self.trial and open_id and open_id == self.trial.owner:
             return self.test_press()
@@ -126,7 +127,7 @@ class Chat:
         if verdict:
             return toast("warning", verdict.describe())
         if press := PRESSES.get(string(value.get("do"))):
-            return press(owner, self._services, value)
+            return press(owner, self._services, {**value, "card": card})
         return toast("warning", say(self.lang, "not_here" if token else "card_lost", core.host_name()))
 
     def _click_on(self, request: Request, value: Json, form: Form) -> Json:

@@ -10,19 +10,19 @@ from pathlib import Path
 
 import claude_notify as core
 from callback_server import Requests, mode_name, run_logged, start_thread, wait_until
-from claude_notify import Block, BlockKind, Json, mapping, note, string
+from claude_notify import Block, BlockKind, Json, mapping, note, open_clients, string
 from claude_notify_bot.claude.channel import Channel
-from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.claude.launch import Launch, launch_for_run
 from claude_notify_bot.claude.run import Run
-from claude_notify_bot.claude.transcripts import running_tool, tasks_of_turn, turn_is_over
+from claude_notify_bot.claude.transcripts import progress_of, tasks_of_turn, turn_is_over
 from claude_notify_bot.feishu.files import download
 from claude_notify_bot.feishu.messages import Attachment
 from claude_notify_bot.questions import Questions
 from claude_notify_bot.reply import Errand, Fate, Reply
-from claude_notify_bot.session import Session, Sighting
+from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
 from claude_notify_bot.wording import say
+from claude_notify_bot.world import Sighting
 
 REPORT_SECONDS = 3  # for a run's own hook to take up the report of its turn
 STOP_SECONDS = 1.5
@@ -301,7 +301,7 @@ class Courier:
             if not wait_until(has_ended, STOP_SECONDS):
                 return str(error)
         # An aborted command only moves to the background, which its result in the transcript tells.
-        wait_until(lambda: not running_tool(session.transcript), STOP_SECONDS / 2)
+        wait_until(lambda: not progress_of(session.transcript).call, STOP_SECONDS / 2)
         for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
             if (
                 error := channel.stop_task(session.id, task_id).get("error")

@@ -73,7 +73,7 @@ class Voice:
 
     def _notice(self, line: str, *blocks: Block) -> Notice:
         notice = text_notice(self._lang, line, *blocks, session=self.session)
-        return notice._replace(key=core.digest(self._route.reply_to, line))
+        return notice._replace(key=core.digest(self._route.reply_to, self._since, line))
 
     def _send(self, entry: OutboxEntry) -> None:
         self.has_spoken = True

@@ -9,73 +9,22 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import claude_notify as core
 from claude_notify import Block, Json
 from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.launch import Launch, recorded_mode
+from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.reply import Fate, Reply, ReplyStage
 from claude_notify_bot.wording import say
+from claude_notify_bot.world import Sighting, State, World
 
 MAX_QUEUED_REPLIES = 20
 RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits
 PARTING_SECONDS = 5  # a Claude Code outlives its bridge by moments
 TURN_START_SECONDS = 5  # from a prompt's entering to word of its turn
 STOP_PATIENCE_SECONDS = 3  # before we say that a session has not stopped yet
-
-
-class State(Enum):
-    CLOSED = auto()
-    IDLE = auto()
-    ASKING = auto()  # its last answer waits for a reply
-    WORKING = auto()
-    IN_DIALOG = auto()
-    FAILED = auto()
-
-
-class Sighting(NamedTuple):
-    """What can be seen of a session from outside."""
-
-    is_open: bool = False  # in a Claude Code other than our own run
-    is_in_turn: bool = False  # there
-    is_busy: bool = False  # if only with background work
-    is_in_dialog: bool = False
-    is_asking: bool = False
-    since: float = 0
-
-
-class World(Protocol):
-    """What a session acts through. Nothing here waits: what comes of it is the session's next input."""
-
-    def now(self) -> float: ...
-
-    def sight(self, session: Session) -> Sighting: ...
-
-    def has_prompt_since(self, session: Session, when: float) -> bool: ...
-
-    def fetch(self, session: Session, reply: Reply) -> None:
-        """Its files. Then `note_prompt`."""
-
-    def start_run(self, session: Session, reply: Reply) -> None:
-        """Then `note_run`, or `note_no_run`."""
-
-    def hand_over(self, session: Session, channel: Channel, reply: Reply, prompt: str) -> None:
-        """Then `note_fate`."""
-
-    def acknowledge(self, session: Session, channel: Channel, reply: Reply, *, is_late: bool) -> None: ...
-
-    def report_run(self, session: Session, reply: Reply, result: Json, turn_ends: int) -> None: ...
-
-    def abort(self, session: Session, channel: Channel, lang: str) -> None:
-        """Then `note_aborted`."""
-
-    def fork(self, session: Session) -> Session: ...
-
-    def note_change(self, session: Session) -> None:
-        """While it `has_work`, it needs a `tick` now and then."""
 
 
 class Stop:
@@ -96,10 +45,11 @@ class Session:
     def __init__(self, session_id: str, launch: Launch, world: World, *, parent: Session | None = None) -> None:
         self.id, self.launch, self.parent = session_id, launch, parent  # `parent` is what it is a fork of
         self.title = ""  # masked
+        self.usage = Usage()
         self.last_card = 0.0  # when one about it was last sent
         self.is_new = False  # it has no transcript yet: a run of ours is to make it
         self.is_narrowed = False  # its run is in another mode than it had
-        self.has_ended = self.has_failed = self.is_chat_turn = False
+        self.has_ended = self.is_chat_turn = False
         self.turn_ends = 0  # that its hooks have told us of
         self.bridge: Channel | None = None
         self.run: Channel | None = None
@@ -112,9 +62,11 @@ class Session:
         self._in_turn: set[Channel] = set()
         self.turns = 0  # that its channels have told us of
         self._turn_due_until = self._parting_until = self._last_turn_end = 0.0
+        self._after_turn: State | None = None  # what it is in until its next turn
         self._aborts = 0  # that are under way
         self._is_starting_run = False
         self._awaits_result: tuple[Reply, int] | None = None  # the last to enter our run's turn, and `turn_ends` then
+        self._wish: tuple[str, Callable[[], None]] | None = None  # a mode to offer, and what confirms it
         self._remarks: list[str] = []  # for its next card
         self._stop: Stop | None = None
 
@@ -142,8 +94,8 @@ class Session:
         if self._in_turn or self._turn_due_until or (sighting.is_in_turn and not self.bridge):
             return State.WORKING
         is_live = bool(self.bridge or self.run or sighting.is_open)
-        if self.has_failed and is_live:
-            return State.FAILED
+        if self._after_turn and is_live:
+            return self._after_turn
         if sighting.is_asking:
             return State.ASKING
         if is_live:
@@ -190,12 +142,22 @@ class Session:
                 recorded = "" if launch.mode_is_live else recorded_mode(self.transcript, known.as_of)
                 launch = launch._replace(mode=recorded or known.mode)
             self.launch, self.has_ended, self.is_new = launch, False, False
+            self._confirm_wish()
 
     def note_turn_end(self, *, has_failed: bool) -> None:
         with self._transition():
             self.turn_ends, self._last_turn_end = self.turn_ends + 1, self._world.now()
-            self.has_failed, self._turn_due_until = has_failed, 0
+            self._after_turn, self._turn_due_until = State.FAILED if has_failed else None, 0
             self.is_chat_turn = self.is_chat_turn and self.bridge in self._in_turn  # which will tell of the turn's end
+
+    def note_halt(self) -> None:
+        with self._transition():
+            self._after_turn = State.HALTED
+
+    def note_waiting_notification(self) -> None:
+        with self._transition():
+            if self.state(self._world.sight(self)) not in (State.WORKING, State.IN_DIALOG):
+                self._after_turn = State.PROMPTING
 
     def note_exit(self, pid: int) -> None:
         with self._transition():
@@ -208,6 +170,12 @@ class Session:
     def note_card(self) -> None:
         with self._transition():
             self.last_card = self._world.now()
+
+    def note_usage(self, usage: Usage) -> None:
+        with self._lock:
+            self.usage = usage._replace(
+                window=usage.window or self.usage.window, limits=usage.limits or self.usage.limits
+            )
 
     def note_remark(self, line: str) -> None:
         with self._lock:
@@ -243,7 +211,7 @@ class Session:
     def _drop_bridge(self) -> None:
         if self.bridge:
             self._in_turn.discard(self.bridge)
-            self.bridge, self.is_chat_turn, self._turn_due_until = None, False, 0
+            self.bridge, self.is_chat_turn, self._turn_due_until, self._after_turn = None, False, 0, None
             self._parting_until = self._world.now() + PARTING_SECONDS
 
     def note_gone(self, channel: Channel) -> None:
@@ -261,7 +229,7 @@ class Session:
                 return
             if is_running:
                 self._in_turn.add(channel)
-                self.turns, self._turn_due_until, self.has_failed = self.turns + 1, 0, False
+                self.turns, self._turn_due_until, self._after_turn = self.turns + 1, 0, None
             else:
                 self._in_turn.discard(channel)
                 self.is_chat_turn = bool(self._handed_over)
@@ -270,6 +238,21 @@ class Session:
         with self._transition():
             if channel in (self.bridge, self.run):
                 self.launch = self.launch._replace(mode=mode, mode_is_live=True, as_of=when)
+                self._confirm_wish()
+
+    def wish_for_mode(self, mode: str, confirm: Callable[[], None]) -> None:
+        """Its terminal changes to that mode only with an approval."""
+        with self._transition():
+            self._wish = mode, confirm
+
+    @property
+    def wished_modes(self) -> tuple[str, ...]:
+        return self._wish[:1] if self._wish else ()
+
+    def _confirm_wish(self) -> None:
+        if self._wish and self._wish[0] == self.launch.mode.replace("manual", "default"):
+            (_, confirm), self._wish = self._wish, None
+            confirm()
 
     def lose_sight_of_mode(self) -> None:
         """Its terminal goes on where we cannot see a Shift+Tab."""

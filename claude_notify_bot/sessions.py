@@ -8,12 +8,14 @@ import uuid
 from pathlib import Path
 
 import claude_notify as core
-from claude_notify import Deadline, HookEvent, Json, mapping, string
+from claude_notify import Deadline, HookEvent, Json, mapping, open_clients, string
 from claude_notify_bot.claude.bridge import Bridge
-from claude_notify_bot.claude.clients import likely_transcript, open_clients
+from claude_notify_bot.claude.clients import likely_transcript
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.owner import Owner
-from claude_notify_bot.session import Session, World
+from claude_notify_bot.session import Session
+from claude_notify_bot.world import World
 
 MAX_SESSIONS = 200
 RECORDS = core.STATE / "sessions"
@@ -100,6 +102,10 @@ class Sessions:
                 session.note_exit(event.pid)
         elif event.field("notification_type") in ("", *core.WAITING_NOTIFICATIONS):
             session.note_hook(launch, is_our_run=event.from_chat)
+        if window := core.number(mapping(event.fields.get("context_window")).get("context_window_size")):
+            session.note_usage(session.usage._replace(window=window))
+        if event.field("notification_type") in core.WAITING_NOTIFICATIONS:
+            session.note_waiting_notification()
         return session
 
     # Bridges.
@@ -163,6 +169,9 @@ class Sessions:
         if mode := report.field("permission_mode"):
             bridge.steers = True  # clients that lack the one lack the other
             session.note_mode(bridge, mode, report.fired)
+        session.note_usage(Usage.of_report(mapping(report.fields.get("usage"))))
+        if report.field("about") == "interrupt" and report.field("reason") == "stop":
+            session.note_halt()
         session.note_turn(bridge, is_running=bool(report.fields.get("turn_id")))
         bridge.note_answer(report.field("id"), mapping(report.fields.get("answer")))
         return session

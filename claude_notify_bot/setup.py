@@ -6,10 +6,9 @@ import re
 
 import claude_notify as core
 from callback_server import answers_to, order_for, server_connection
-from claude_notify import Destination, Json, Problem, Settings, string
+from claude_notify import Destination, Json, Problem, Settings, open_clients, string
 from claude_notify_bot.cards.status import stranger_row
 from claude_notify_bot.chat import heard_file
-from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, SCOPES_NEEDED, register_app
 from claude_notify_bot.feishu.scopes import missing_scopes
 
@@ -127,7 +126,7 @@ def check_sessions(settings: Settings) -> str:
             verdict = "replies reach its terminal"
         elif string(record.get("entrypoint")).startswith("sdk"):
             verdict = "it has no terminal"
-        lines.append(f"{stranger_row(record).name}: {verdict}")
+        lines.append(f"{stranger_row(record, settings.lang).name}: {verdict}")
     return "\n       ".join(lines)
 
 

@@ -51,7 +51,9 @@ def listen():
             continue
         request = message["request"]
         response = {"subtype": "success", "request_id": message["request_id"], "response": {"commands": COMMANDS}}
-        if request.get("model") == "unknown":
+        if request["subtype"] == "set_permission_mode":
+            arguments[arguments.index("--permission-mode") + 1] = response["response"]["mode"] = request["mode"]
+        if request.get("model") == "unknown" or request.get("mode") == "auto":
             response.update(subtype="error", error="No such model")
         emit(type="control_response", response=response)
         if request["subtype"] == "interrupt":

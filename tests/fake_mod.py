@@ -80,6 +80,8 @@ class Mod(Desk):
             self.on_prompt()
         if order["do"] == "abort":
             self.end_turn()
+        if order.get("command") == "plan":
+            self.mode = "plan"
         if order.get("command") == "greet":
             self.begin_turn()
         if order.get("command") == "clear":

@@ -50,6 +50,7 @@ class Model(StandIn):
     def __init__(self):
         super().__init__()
         self.script, self.subagent_script, self.requests, self.arrivals = [], [], [], []
+        self.headers = {}  # of each answer
         self.aside = '{"title": "Scripted title"}'  # the answer to requests that are no turn
 
     def respond(self, handler, raw):
@@ -61,12 +62,14 @@ class Model(StandIn):
             script = self.subagent_script if "SUBTASK" in json.dumps(body["messages"][0]) else self.script
             step = script.pop(0) if script else "Done."
             step = step(raw.decode()) if callable(step) else step
+        if isinstance(step, dict):  # the headers of a usage limit
+            return handler.reply(429, {"type": "error", "error": {"type": "rate_limit_error", "message": "-"}}, step)
         if isinstance(step, int):
             error = {"type": "error", "error": {"type": "api_error", "message": f"scripted {step}"}}
             return handler.reply(step, error, {"x-should-retry": "false"})
         events = stream([text(step)] if isinstance(step, str) else step)
         payload = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
-        return handler.reply(200, payload.encode(), {"Content-Type": "text/event-stream"})
+        return handler.reply(200, payload.encode(), {"Content-Type": "text/event-stream", **self.headers})
 
     def was_told(self, words):
         return any(words in json.dumps(body["messages"], ensure_ascii=False) for body in self.requests)

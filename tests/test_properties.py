@@ -130,7 +130,7 @@ def notices(raw_event):
         cn.RequestWatch(event)
         yield server.with_links(event, "http://127.0.0.1:1", "t")
         request = SimpleNamespace(
-            event=event, verdict=server.Verdict("en", server.offered_actions(event.fields, "en"), ""), token="t"
+            event=event, verdict=server.Verdict("en", server.offered_actions(event), ""), token="t"
         )
         server.request_page(request, server.Action.ALLOW, {})
         card = RequestCard(event, "t")
@@ -154,7 +154,7 @@ def test_any_text_gives_a_card_that_feishu_accepts(rng, home, tmp_path, feishu, 
                 assert "card" in body
                 _, path, payload = cn.app_request(body, cn.Destination("", owner=OWNER), "u")
                 app.accept("POST", path, cn.encode(payload))
-                if notice.buttons or not notice.controls:
+                if notice.buttons or not (notice.controls or notice.awaited):
                     feishu.judge(cn.encode(body))
                     feishu.judge(cn.encode(cn.render(notice._replace(as_text=True))))
 

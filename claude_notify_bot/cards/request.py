@@ -22,12 +22,12 @@ class RequestCard:
 
     def __init__(self, event: HookEvent, token: str) -> None:
         self._fields, self._token, self._lang = core.with_short_paths(event), token, event.settings.lang
-        self._actions = offered_actions(self._fields, self._lang)
-        self._grants = grant_blocks(self._fields, self._lang)
+        self._actions = offered_actions(event)
+        self._grants = grant_blocks(event)
         length = core.search_length(self._fields, core.MAX_REQUEST_LENGTH)
         is_too_large = len(core.encode(self._fields.get("tool_input"))) > 2 * length  # then the rest is not searched
         self._request = core.MaskedRequest(
-            self._fields, self._lang, self._grants, 3 * core.MAX_BODY_BYTES if is_too_large else length
+            self._fields, self._lang, list(self._grants.values()), 3 * core.MAX_BODY_BYTES if is_too_large else length
         )
         self._masked_blocks = self._request.masked
         size = sum(len(core.encode_text(block.text)) for block in self._masked_blocks)
@@ -175,11 +175,11 @@ class RequestCard:
             self._seen.discard(self._index)
         return page
 
-    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: bool = False) -> Notice:
+    def closed(self, outcome: str, colour: str, lines: list[str], *, granted: Action | None = None) -> Notice:
         """Without buttons, and masked again."""
-        blocks = self._masked_blocks
-        if not granted:
-            blocks = blocks[: len(blocks) - len(self._grants)]
+        count = len(self._masked_blocks) - len(self._grants)
+        grants = dict(zip(self._grants, self._masked_blocks[count:]))
+        blocks = self._masked_blocks[:count] + [block for action, block in grants.items() if action is granted]
         blocks = [block._replace(text=block.text[: core.MAX_BODY_BYTES + 1]) for block in blocks]
         blocks = [part for block in blocks for part in core.folded_plan(block, self._lang)]
         notice = self._heading._replace(

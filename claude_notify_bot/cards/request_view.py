@@ -48,7 +48,7 @@ class ChatView(View):
             return self.card.closed("was_denied", "red", lines)
         if core.questions_of(self.request.event.fields):
             return self.card.closed("was_answered", "green", [say(lang, "you_answered", line) for line in lines[1:]])
-        return self.card.closed("was_approved", "green", lines, granted=choice.action is Action.ALWAYS)
+        return self.card.closed("was_approved", "green", lines, granted=choice.action)
 
     def _change(self, notice: Notice, file: core.OutboxFile) -> OutboxEntry:
         return OutboxEntry(notice, self.destination._replace(replaces=self.message_id), file)
@@ -93,6 +93,12 @@ class ChatView(View):
                 self.request.record.key = secrets.token_hex(12)
                 self.send(self.card.notice())
         self.request.changed.set()
+
+    def offer_mode(self, mode: str) -> None:
+        with self.request.lock:
+            self.request.offer_mode(mode)
+            self.card = RequestCard(self.request.event, self.request.token)
+            self.summon()
 
     def _look_at(self, value: Json, action: Action | None) -> Json:
         """The response to a press that decides nothing, or {}."""

@@ -6,7 +6,7 @@ import json
 
 from callback_server import Peer
 from claude_notify import HookEvent, Json, mapping
-from claude_notify_bot.claude.channel import Channel, OnAnswer, listed_commands
+from claude_notify_bot.claude.channel import ON_A_PHONE, Channel, OnAnswer, listed_commands
 
 
 class Bridge(Channel):
@@ -24,13 +24,22 @@ class Bridge(Channel):
         self.send({"do": "log", "text": line})
 
     def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
-        self.send({"do": "submit", "session": session_id, "text": prompt, "steers": self.steers}, on_answer)
+        order = {"do": "submit", "session": session_id, "text": prompt, "steers": self.steers}
+        self.send({**order, "context": ON_A_PHONE}, on_answer)
 
     def commands(self) -> dict[str, bool]:
         return listed_commands(self.ask({"do": "commands"}).get("result"))
 
     def run_command(self, session_id: str, name: str, arguments: str, *, is_own: bool) -> Json:
         return self.ask({"do": "command", "session": session_id, "command": name, "args": arguments}, None)
+
+    def set_model(self, session_id: str, model: str) -> Json:
+        answer = self.ask({"do": "setModel", "session": session_id, "model": model})
+        if not answer:  # a mod from before the upgrade
+            return {"error": "run /reload-plugins in its terminal"}
+        if refusal := mapping(answer.get("result")).get("deny"):
+            return {"error": refusal}
+        return answer
 
     def abort_turn(self, session_id: str) -> Json:
         return self.ask({"do": "abort", "session": session_id}, 2)

@@ -10,6 +10,9 @@ from collections.abc import Callable
 from callback_server import start_thread
 from claude_notify import Json, mappings, string
 
+ON_A_PHONE = (
+    "The user is writing from a phone, and can fetch any file in the working folder whose path your answer names."
+)
 ORDER_SECONDS = 30  # for Claude Code to answer an order that needs no model
 
 
@@ -79,6 +82,9 @@ class Channel:
 
     def run_command(self, session_id: str, name: str, arguments: str, *, is_own: bool) -> Json:
         """The user's own is answered as it enters; Claude Code's once it is done."""
+        raise NotImplementedError
+
+    def set_model(self, session_id: str, model: str) -> Json:
         raise NotImplementedError
 
     def abort_turn(self, session_id: str) -> Json:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import claude_notify as core
-from callback_server import claude_program
+from callback_server import claude_program, settings_layers
 from claude_notify import HookEvent, Json, Problem, SessionKind, mapping, string
 from claude_notify_bot.wording import say
 
@@ -157,12 +157,7 @@ def mode_for_run(launch: Launch, *, forks: bool) -> str:
 
 def changed_gateway(launch: Launch, environment: Mapping[str, str]) -> str:
     """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
-    folder, options = Path(launch.folder), launch.options or []
-    layers = [core.read_state(path) for path in core.claude_settings_files(folder) if path.is_file()]
-    for option, value in zip(options, [*options[1:], ""]):
-        if option.partition("=")[0] == "--settings":
-            given = option.partition("=")[2] or value
-            layers.append(core.parse_object(core.encode_text(given)) or core.read_state(folder / given))
+    layers = settings_layers(Path(launch.folder), launch.options or [])
     forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
     changed = (name for name, value in forced.items() if value != environment.get(name, ""))
     return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")

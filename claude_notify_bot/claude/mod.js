@@ -3,6 +3,7 @@ const BRIDGE = BRIDGE_COMMAND
 const REPORT = REPORT_COMMAND
 let turnId
 let isListening = false
+const contexts = new Map() // for each prompt of ours that has yet to enter
 let reports = Promise.resolve()
 
 // Claude may have deleted the folder that it works in, where no child can start.
@@ -11,7 +12,9 @@ const cwd = '/'
 async function sendReport($, fields) {
   const mode = await $.state.get({ plugin: 'engine', key: 'mode' })
   const state = { session_id: await $.session.id(), cwd: await $.session.root(), permission_mode: mode.value }
-  const event = { hook_event_name: 'ModReport', ...state, ...fields }
+  const { context, rateLimits, cost } = await $.session.usage()
+  const usage = { context: { window: context?.window }, rateLimits, cost }
+  const event = { hook_event_name: 'ModReport', ...state, usage, ...fields }
   await $.process.run(['/bin/sh', '-c', REPORT], { cwd, stdin: JSON.stringify(event) })
 }
 
@@ -23,12 +26,19 @@ function report($, fields) {
 
 async function submit($, order) {
   const prompt = { text: order.text, asUser: true, ...(order.steers ? { wait: false } : {}) }
-  return { drop: (await $.prompt.submit(prompt)).drop }
+  contexts.set(order.text, order.context)
+  try {
+    return { drop: (await $.prompt.submit(prompt)).drop }
+  } finally {
+    contexts.delete(order.text)
+  }
 }
 
 async function carryOut($, order) {
   if (order.do === 'submit') return submit($, order)
   if (order.do === 'command') return $.command.run({ command: order.command, args: order.args })
+  if (order.do === 'setModel') return $.config.set({ key: 'model', value: order.model })
+  if (order.do === 'status') return $.ui.status(order.text || undefined)
   if (order.do === 'log') return $.ui.log(order.text)
   if (order.do === 'commands') return $.command.list()
   if (order.do === 'abort') return $.turn.abort({ turnId })
@@ -71,6 +81,15 @@ export function register(on) {
   })
   on('state.set', { plugin: 'engine', key: 'mode' }, ($, e, next) => {
     report($, { about: 'mode', permission_mode: e.value })
+    return next(e)
+  })
+  on('classic.UserPromptSubmit', async ($, e, next) => {
+    const context = contexts.get(e.prompt)
+    const result = await next(e)
+    return context ? { ...result, additionalContext: [...(result?.additionalContext ?? []), context] } : result
+  })
+  on('classic.*', { hook_event_name: 'Interrupt' }, ($, e, next) => {
+    report($, { about: 'interrupt', reason: e.reason })
     return next(e)
   })
   on('turn.start', ($, e, next) => {

@@ -13,8 +13,9 @@ from typing import Protocol
 import claude_notify as core
 from callback_server import claude_program, run_logged, start_thread
 from claude_notify import Json, mapping, string
-from claude_notify_bot.claude.channel import LOST, Channel, OnAnswer, listed_commands
+from claude_notify_bot.claude.channel import LOST, ON_A_PHONE, Channel, OnAnswer, listed_commands
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.wording import say
 
 RUN_IDLE_SECONDS = 600
@@ -35,6 +36,8 @@ class Listener(Protocol):
 
     def note_remark(self, line: str) -> None: ...
 
+    def note_usage(self, usage: Usage) -> None: ...
+
     def note_gone(self, channel: Channel) -> None: ...
 
 
@@ -43,8 +46,9 @@ class Run(Channel):
 
     def __init__(self, launch: Launch, session_id: str, arguments: list[str], listener: Listener, lang: str) -> None:
         environment = launch.environment or {}
+        arguments = [*arguments, *(launch.options or []), *STREAMS, "--append-system-prompt", ON_A_PHONE]
         self.process = subprocess.Popen(
-            [*claude_program(launch.command, environment), "-p", *arguments, *(launch.options or []), *STREAMS],
+            [*claude_program(launch.command, environment), "-p", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -108,6 +112,9 @@ class Run(Channel):
         self._listener.note_result(self, result)
         self._results.put(result)
 
+    def _note_usage(self, answer: Json) -> None:
+        self._listener.note_usage(Usage.of_run(mapping(answer.get("result"))))
+
     def _take_system_message(self, message: Json) -> None:
         if message.get("subtype") == "init":
             self._note_turn()
@@ -132,6 +139,7 @@ class Run(Channel):
             self._note_prompt(message.get("command_uuid") or message.get("uuid"), {"result": {}})
         elif kind == "result":
             self._note_result(message)
+            self.send({"subtype": "get_usage"}, self._note_usage)
         elif kind == "system":
             self._take_system_message(message)
 
@@ -197,6 +205,9 @@ class Run(Channel):
         if result.get("is_error"):
             return {"error": result.get("result") or result.get("subtype")}
         return {"result": {"text": result.get("result")}}
+
+    def set_model(self, session_id: str, model: str) -> Json:
+        return self.ask({"subtype": "set_model", "model": model})
 
     def abort_turn(self, session_id: str) -> Json:
         if "error" in self.ask({"subtype": "interrupt", "cancel_queued": True}, 1):

@@ -7,9 +7,10 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import claude_notify as core
-from claude_notify import mapping, string
+from claude_notify import Json, mapping, string
 
 
 def turn_is_over(transcript: Path) -> bool:
@@ -21,8 +22,15 @@ def turn_is_over(transcript: Path) -> bool:
     return False
 
 
-def running_tool(transcript: Path) -> str:
-    """The name of the last call, if it has no result yet."""
+class Progress(NamedTuple):
+    """Neither is masked."""
+
+    call: Json  # the last, if it has no result yet
+    words: str  # Claude's latest in this turn
+    tokens: float  # of the last request
+
+
+def progress_of(transcript: Path) -> Progress:
     finished = b""
 
     def wanted(head: bytes) -> bool:
@@ -31,14 +39,22 @@ def running_tool(transcript: Path) -> str:
             finished += head
         return core.is_conversation(head) and (b'"assistant"' in head or b'"user"' in head)
 
+    replies = []
     for entry in map(core.parse_object, core.lines_backwards(transcript, 4 * core.BLOCK_BYTES, wanted)):
-        calls = core.content_blocks(entry, "tool_use")
-        open_calls = [call for call in calls if core.encode_text(string(call.get("id"))) not in finished]
-        if open_calls:
-            return string(open_calls[0].get("name"))
-        if core.is_reply(entry) or core.starts_turn(entry):
+        if core.is_reply(entry):
+            replies.append(entry)
+        if core.starts_turn(entry) or core.texts(replies[-1:]):
             break
-    return ""
+    last = replies[0] if replies else {}
+    calls = [
+        each
+        for each in core.content_blocks(last, "tool_use")
+        if core.encode_text(string(each.get("id"))) not in finished
+    ]
+    usage = mapping(mapping(last.get("message")).get("usage"))
+    kinds = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+    tokens = sum(core.number(usage.get(kind)) for kind in kinds)
+    return Progress(calls[0] if calls else {}, "".join(core.texts(replies[-1:])[-1:]), tokens)
 
 
 def tasks_of_turn(transcript: Path) -> dict[str, bool]:

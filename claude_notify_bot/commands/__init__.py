@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable
 
 import claude_notify as core
@@ -10,11 +11,14 @@ from claude_notify import Json, Problem, plain, string
 from claude_notify_bot.cards.books import turn_page
 from claude_notify_bot.cards.controls import new_card, toast
 from claude_notify_bot.commands.diff import diff
+from claude_notify_bot.commands.file import file, press_file
 from claude_notify_bot.commands.message import MessageHandler, Services, choice_card
+from claude_notify_bot.commands.mode import mode, model
 from claude_notify_bot.commands.new import new
 from claude_notify_bot.commands.status import list_sessions, press_show, press_status, status
 from claude_notify_bot.commands.stop import press_stop, stop
 from claude_notify_bot.commands.words import pass_words
+from claude_notify_bot.feishu.messages import Incoming
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, Voice
 from claude_notify_bot.wording import say
@@ -26,6 +30,7 @@ OTHER_NAMES = {
     **dict.fromkeys(["cost", "usage", "context"], "status"),  # in the terminal, these open a panel
     "resume": "sessions",
 }
+DOUBLE_TAP_SECONDS = 10
 CHINESE_UNITS = {"秒钟?": "s", "分钟?": "m", "个?小时": "h", "天": "d", "^半 ?h": "30m"}
 
 
@@ -57,7 +62,10 @@ COMMANDS: dict[str, Callable[[MessageHandler, str], None]] = {
     "sessions": list_sessions,
     "stop": stop,
     "new": new,
+    "mode": mode,
+    "model": model,
     "diff": diff,
+    "file": file,
     "mute": mute,
     "unmute": unmute,
     "help": list_commands,
@@ -101,17 +109,30 @@ def press_choose(owner: Owner, services: Services, value: Json) -> Json:
     return {**toast("success", f"✓ {label}"), **new_card(card)}
 
 
+def press_continue(owner: Owner, services: Services, value: Json) -> Json:
+    """As if the owner had replied with the button's label."""
+    lang, session = owner.settings.lang, services.sessions.find(string(value.get("session")), owner)
+    if not session or not core.claim_once(f"continued-{core.digest(value['card'])}", DOUBLE_TAP_SECONDS):
+        return toast("warning", say(lang, "used"))
+    message = Incoming(value["card"], say(lang, "continue"), [], True, [], time.time())
+    reply = Reply(message, owner, Voice(message.id, owner, services.outbox))
+    carry_out(MessageHandler(reply, services, session))
+    return toast("success", f"✓ {message.text}")
+
+
 def press_turn(owner: Owner, services: Services, value: Json) -> Json:
     if page := turn_page(value, owner.app):
         return new_card(page)
     return toast("warning", say(owner.settings.lang, "card_lost", core.host_name()))
 
 
-# What a button's value says to `do`. Each returns the response to the click.
+# What a button's value says to `do`. Each gets that value, with its `card`'s id, and returns the response.
 PRESSES: dict[str, Callable[[Owner, Services, Json], Json]] = {
     "choose": press_choose,
     "turn": press_turn,
     "status": press_status,
     "show": press_show,
     "stop": press_stop,
+    "file": press_file,
+    "continue": press_continue,
 }

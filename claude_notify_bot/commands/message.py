@@ -96,7 +96,7 @@ class MessageHandler:
         start_thread(self.guarded, functools.partial(act, *arguments))
 
     def rows(self) -> list[Row]:
-        return status_rows(self.services.courier, self.services.requests, self.owner)
+        return status_rows(self.services.courier, self.services.requests, self.owner, self.lang)
 
     def recent_sessions(self) -> list[Session]:
         """The live ones, then the latest others that have had a card."""

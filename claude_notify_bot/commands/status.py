@@ -8,12 +8,12 @@ from pathlib import Path
 
 import claude_notify as core
 from callback_server import start_thread
-from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, note, string
+from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, note, open_clients, string
+from claude_notify_bot.cards.answer import with_file_buttons
 from claude_notify_bot.cards.books import with_earlier_pages
 from claude_notify_bot.cards.controls import callback_button, new_card, toast
 from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.cards.status import STATE_WORDS, status_card, status_notes, status_rows
-from claude_notify_bot.claude.clients import open_clients
 from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import Session
@@ -24,7 +24,8 @@ MAX_LISTED_SESSIONS = 15
 
 
 def status_for(owner: Owner, services: Services, value: Json) -> Notice:
-    lang, rows = owner.settings.lang, status_rows(services.courier, services.requests, owner)
+    lang = owner.settings.lang
+    rows = status_rows(services.courier, services.requests, owner, lang)
     return status_card(rows, status_notes(services.outbox, lang), lang, value)
 
 
@@ -62,7 +63,7 @@ def last_answer(session: Session, owner: Owner) -> Notice:
     )
     notice = core.plan_stop(event, core.read_turn(session.transcript, "", "", event.fired)).notice
     assert notice
-    return with_earlier_pages(notice._replace(key=secrets.token_hex(12)), owner.app)
+    return with_earlier_pages(with_file_buttons(notice._replace(key=secrets.token_hex(12)), session), owner.app)
 
 
 def press_show(owner: Owner, services: Services, value: Json) -> Json:

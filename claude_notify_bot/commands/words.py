@@ -31,12 +31,6 @@ def run_command(session: Session, reply: Reply, channel: Channel, prompt: str) -
         raise Problem(say(lang, "no_such_command", name))
     if commands[name]:
         return channel.run_command(session.id, name, arguments, is_own=True)
-    if name == "model" and isinstance(channel, Run) and re.fullmatch(r"\w[!-~]*", arguments):
-        if "error" in (answer := channel.ask({"subtype": "set_model", "model": arguments})):
-            return answer
-        session.note_model(arguments)
-        reply.voice.conclude(say(lang, "command_done", session.name, f"model {arguments}"))
-        return None
     if name == "clear" and isinstance(channel, Run):
         raise Problem(say(lang, "clear_needs_terminal"))
     if name not in ("compact", "clear"):

@@ -12,15 +12,16 @@ from pathlib import Path
 from urllib.parse import quote
 
 import claude_notify as core
-from claude_notify import Deadline, Destination, Problem
+from claude_notify import Deadline, Delivery, Destination, Outcome, Problem, string
 from claude_notify_bot.feishu.messages import Attachment
-from claude_notify_bot.feishu.scopes import READ_SCOPE, failure_of
+from claude_notify_bot.feishu.scopes import READ_SCOPE, UPLOAD_SCOPE, failure_of
 from claude_notify_bot.wording import say
 
 FILES = core.HOME / "files"
 MAX_FILE_BYTES = 20 << 20
 FILE_SECONDS = 7 * core.DAY
-DOWNLOAD_SECONDS = 120
+DOWNLOAD_SECONDS = UPLOAD_SECONDS = 120
+MAX_PICTURE_BYTES, MAX_UPLOAD_BYTES = 10 << 20, 30 << 20  # Feishu's limits
 PICTURE_TYPES = {"image/png": ".png", "image/jpeg": ".jpg", "image/gif": ".gif", "image/webp": ".webp"}
 
 
@@ -81,3 +82,44 @@ def download(app: Destination, attachment: Attachment, session_id: str, lang: st
     if not saved:
         raise Problem(say(lang, "no_download", failure_of(result, READ_SCOPE, lang)))
     return saved[0]
+
+
+def multipart(fields: dict[str, str], name: str, content: bytes) -> tuple[bytes, str]:
+    """A form with one file, and its content type. The file's own name travels as a field, where it needs no quoting."""
+    boundary = secrets.token_hex(16)
+    head = "".join(
+        f'--{boundary}\r\nContent-Disposition: form-data; name="{field}"\r\n\r\n{value}\r\n'
+        for field, value in fields.items()
+    )
+    head += f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"; filename="{name}"\r\n'
+    head += "Content-Type: application/octet-stream\r\n\r\n"
+    body = b"".join([core.encode_text(head), content, f"\r\n--{boundary}--\r\n".encode()])
+    return body, f"multipart/form-data; boundary={boundary}"
+
+
+def upload(app: Destination, kind: str, name: str, content: bytes) -> tuple[Delivery, str]:
+    """As an "image" or a "file". Also returns its key. Raises OSError."""
+    fields = {"image_type": "message"} if kind == "image" else {"file_type": "stream", "file_name": name}
+    body, content_type = multipart(fields, kind, content)
+    url = f"{app.url}/open-apis/im/v1/{kind}s"
+
+    def exchange(headers: dict[str, str]) -> core.Response:
+        return core.fetch(url, body, UPLOAD_SECONDS, app.network, {**headers, "Content-Type": content_type})
+
+    result, data = core.call_app(app, exchange)
+    return result, string(data.get(f"{kind}_key"))
+
+
+def send_file(app: Destination, name: str, content: bytes, lang: str) -> str:
+    """A picture as a picture, if Feishu takes it as one. Returns the message's id. Raises Problem or OSError."""
+    is_picture = name.lower().endswith((*PICTURE_TYPES.values(), ".jpeg")) and len(content) <= MAX_PICTURE_BYTES
+    for kind in ("image", "file") if is_picture else ("file",):
+        result, key = upload(app, kind, name, content)
+        if key:
+            message = {"msg_type": kind, "content": {f"{kind}_key": key}}
+            result = core.post_message(message, app, secrets.token_hex(12), core.Attempt())
+        if result.outcome is not Outcome.REFUSED:
+            break
+    if not result.message_id:
+        raise failure_of(result, UPLOAD_SCOPE, lang)
+    return result.message_id

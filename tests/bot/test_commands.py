@@ -50,18 +50,41 @@ def test_status_lists_every_live_session_and_those_that_wait_first(box, app):
     card = app.ask("/status")
     rows = [re.sub(r" \d+s", "", line) for line in card.text.split("\n") if " · " in line]
     assert rows == [
-        "shop · approving · waiting for an approval (Write) · manual",
-        "shop · asking · waiting for a reply · manual",
+        "shop · approving · waiting for an approval (Write) · manual mode",
+        "shop · asking · waiting for a reply · manual mode",
         "elsewhere · stranger · working",
         "shop · working · working (Bash) · accept edits",
-        "shop · idle · idle · manual",
+        "shop · idle · idle · manual mode",
     ]
     assert "Muted for another" in card.text
-    assert [re.sub(r" \d+s", "", line) for line in box.cli("status").stdout.splitlines()[:5]] == rows
+    assert [re.sub(r" \d+s", "", line) for line in box.cli("status").stdout.splitlines() if " · " in line] == rows
     press_in_row(app, card, "shop · working", "Stop")
     assert app.wait(3).text.startswith("Stopped: shop · working")
     press_in_row(app, card, "asking", "Show the answer")
     assert box.reply_to(app, app.wait(4))["session"] == "asking"
+
+
+def test_status_shows_progress_masked_and_refresh_costs_no_call(box, app):
+    mod = Mod(box)
+    speak(box, SESSION, "Done.", mod.env)
+    box.fire(box.event("Notification", notification_type="elicitation_dialog"), mod.env)
+    card = app.ask("/status")
+    assert "waiting in a dialog" in card.text
+    box.fire(box.event("StopFailure", error="overloaded"), mod.env)
+    calls = app.count("messages")
+    app.click(card, "Refresh")
+    assert "failed" in card.text
+    mod.begin_turn()
+    call = assistant(tool("Bash", command="API_KEY=Zq8xZq8x make"), message={"usage": {"input_tokens": 50}})
+    append(box.transcript, user("go"), assistant("With DB_PASSWORD=Zq8xZq8x now."), call)
+    mod.report(usage={"context": {"window": 200}, "rateLimits": [{"kind": "five_hour", "percentUsed": 42}]})
+    app.click(card, "Refresh")
+    assert "▶ Bash API_KEY=*** make\nClaude: With DB_PASSWORD=*** now.\ncontext 25%, 5-hour limit 42%" in card.text
+    mod.report(about="interrupt", reason="stop")
+    mod.end_turn()
+    app.click(card, "Refresh")
+    assert "takes no reply until someone types there" in card.text
+    assert app.count("messages") == calls
 
 
 def test_status_brings_a_request_to_the_bottom_and_shows_what_is_undelivered(box, app):

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 from claude_notify_bot.claude.launch import MODES, Launch, mode_for_run
 from claude_notify_bot.feishu.messages import Incoming
 from claude_notify_bot.reply import Fate, Reply
-from claude_notify_bot.session import Session, Sighting
+from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import record_of, session_from
+from claude_notify_bot.world import Sighting
 
 LIMITS = ["--disallowedTools", "Bash"]
 

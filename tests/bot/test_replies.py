@@ -239,7 +239,7 @@ def test_failures_are_reported_once(box, app):
     assert "Did: NO HOOK" in app.answers_to(app.say("NO HOOK", card), 2)[1]
     assert "gave no answer" in app.answers_to(app.say("MUTE", card))[-1]
     overloaded = app.say("OVERLOAD", card)
-    assert "overloaded" in app.wait(2).text
+    assert "The API is overloaded" in app.wait(2).text
     app.say("go", card)
     app.wait(3)
     assert overloaded not in [message.reply_to for message in app.messages]
@@ -287,7 +287,7 @@ def test_a_reply_that_overtakes_feishus_answer_to_the_send(box, app):
         ("/tmp is full", None, "`/tmp` is full"),
         ("/clear", "use /new", None),
         ("/config", "panel", None),
-        ("/model", "panel", None),
+        ("/model", "write /model", None),
         ("/model unknown", "No such model", None),
         ("/stpo", "has no /stpo", None),
     ],
@@ -303,7 +303,7 @@ def test_a_command_happens_or_is_refused_with_the_reason(box, app, text, told, p
 def test_a_chosen_model_outlasts_the_run(box, app):
     box.tune(RUN_IDLE_SECONDS=0.1)
     card = stop_card(box, app)
-    assert "/model sonnet has run" in app.ask("/model sonnet", card).text
+    assert "now uses the model sonnet" in app.ask("/model sonnet", card).text
     until(lambda: not box.processes("bin/claude"))
     assert box.reply_to(app, card)["arguments"][-2:] == ["--model", "sonnet"]
 

@@ -118,7 +118,6 @@ def test_the_bridge_leaves_with_its_reader(box):
         ("、greet Li", None, {"command": "greet", "args": "Li"}),
         ("/etc/hosts is wrong", None, {"text": "`/etc/hosts` is wrong"}),
         ("/config", "panel", None),
-        ("/model sonnet", "panel", None),
         ("/radio", "panel", None),
         ("/nosuch", "has no /nosuch", None),
     ],

@@ -41,11 +41,11 @@ def test_approve_answer_and_reply_in_one_conversation(app, bare_box, variable):
         card = app.wait(1)
         assert listening_ports() == {app.server_address[1], client.model.server_address[1]}
         app.click(card, "批准运行")
-        app.click(app.wait(2), "回答", q0="1")
+        app.click(app.wait(2), "Postgres")
         asking = app.wait(3)
         terminal.tmux("send-keys", "-l", "half a draft")
         terminal.wait_for("half a draft")
-        assert app.ask("yes, 推送吧", asking).text.startswith("已进入")
+        app.tell("yes, 推送吧", asking)
         assert "touch pushed" in app.wait(4).text  # at once, though a key has just been pressed
         app.click(app.wait(4), "批准运行")
         assert "Pushed." in app.wait(5).text
@@ -66,7 +66,7 @@ def test_a_client_without_mods_gets_cards_and_its_replies_run_in_a_fork(app, bar
         terminal = client.interactive("Shall I push?", "Pushed.", "You are welcome.", mode="acceptEdits")
         leave_at(terminal, "Shall I push?")
         receipt = app.ask("yes", app.wait(1)).text
-        assert "权限模式 default" in receipt
+        assert "权限模式：手动审批" in receipt
         assert "/reload-plugins" in receipt
         assert "Pushed." in app.wait(2).text
         app.say("thanks", app.wait(1))
@@ -107,11 +107,11 @@ def test_a_reply_waits_for_a_dialog_and_runs_in_the_live_mode(client, app):
     terminal.wait_for("Done.")
     terminal.press("BTab")
     terminal.wait_for("plan mode on")
-    assert " · plan" in app.ask("/status").text
+    assert " · 计划模式" in app.ask("/status").text
     terminal.type("/exit")
     until(lambda: not client.box.processes("--bridge"))
     time.sleep(1)
-    assert "权限模式 plan" in app.ask("go on", card).text
+    assert "权限模式：计划模式" in app.ask("go on", card).text
 
 
 def test_after_esc_the_owner_is_told_and_nothing_is_forked(client, app):
@@ -124,6 +124,7 @@ def test_after_esc_the_owner_is_told_and_nothing_is_forked(client, app):
     time.sleep(1)
     terminal.press("Escape")
     terminal.wait_for("Interrupted")
+    assert "要在那里输入一次" in app.ask("/status").text
     assert "没有接收" in app.ask("go on", card).text
     assert len(client.model.requests) == 2
 
@@ -147,7 +148,7 @@ def test_commands_paths_and_clear_in_a_terminal(client, app):
     cleared = app.ask("/clear", card)
     assert "执行 /clear" in cleared.text
     client.model.script[:] = ["In the old one.", "In the new one."]
-    assert app.ask("to the old card", card).text.startswith("已交给 Claude")
+    app.say("to the old card", card)
     assert first.stem in app.card_with("In the old one.").text
     app.say("to the receipt", cleared)
     terminal.wait_for("In the new one.")
@@ -174,7 +175,7 @@ def test_status_and_stop(client, app, where):
     app.say("work", card)
     until(lambda: sleeps(running))
     assert until(lambda: "工作中 (Bash)" in app.ask("/status").text)
-    app.answers_to(queued := app.say("queued", card))
+    app.answers_to(queued := app.say("/compact", card))
     assert app.ask("/stop").text.startswith("已停止")
     until(lambda: not sleeps(running), 2)
     assert sleeps(earlier)
@@ -198,13 +199,13 @@ def test_new_a_picture_what_changed_and_commands_in_a_run(client, app):
     client.model.script += [[tool("Write", file_path=str(box.project / "a.txt"), content="new line")], "Which next?"]
     post = {"content": [[{"tag": "text", "text": "/new shop make it so"}, {"tag": "img", "image_key": "i"}]]}
     app.say(post, message_type="post")
-    app.click(app.wait(1), "批准运行")
+    app.click(app.wait(1), "批准")
     assert f"Attached: {box.folder}/files/" in client.last_request()
     card = app.wait(2)
     assert "修改的文件：a.txt" in card.text
     assert f"cd {box.project} && claude --resume" in card.text
     assert "+new line" in app.ask("/diff", card).text
-    assert "执行 /model" in app.ask("/model sonnet", card).text
+    assert "已切换到模型 sonnet" in app.ask("/model sonnet", card).text
     app.say("this one")
     assert "Done." in app.wait(3).text
     assert "sonnet" in client.model.requests[-1]["model"]
@@ -219,7 +220,7 @@ def test_a_background_session_gets_buttons_and_keeps_its_limits(client, app):
     started = client.run("--bg", "--permission-mode", "default", "--disallowedTools=Bash", "go")
     try:
         app.click(app.wait(1, 60), "批准运行")
-        assert app.ask("yes", app.wait(2)).text.startswith(("已进入", "已排队"))
+        app.say("yes", app.wait(2))
         assert "Went on." in app.wait(3).text
         assert "Bash" not in [each["name"] for each in client.model.requests[-1]["tools"]]
     finally:
@@ -281,7 +282,7 @@ def test_a_reply_keeps_its_sessions_gateway_and_limits(client, app):
         assert "Bash" not in [each["name"] for each in other.requests[-1]["tools"]]
         assert (len(client.model.requests), list(client.box.project.iterdir())) == (1, [])
         app.say("once more", card)
-        assert "server_error" in app.wait(4).text
+        assert "模型服务出错" in app.wait(4).text
 
 
 def test_settings_that_name_another_gateway_would_win_so_nothing_runs(client, app):

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from sandbox import HEADLESS, INTERACTIVE, REPOSITORY, SESSION
+from fake_mod import Mod
+from sandbox import HEADLESS, INTERACTIVE, REPOSITORY, SESSION, Desk
 from stand_in import until
 from transcripts import append, assistant, thinking, user
 
@@ -394,3 +395,20 @@ def test_a_held_notification_is_dropped_when_its_dialog_closes(box, feishu, desk
     assert box.outbox
     desk.status("busy")
     assert is_dropped(box, feishu)
+
+
+@pytest.mark.parametrize("kind", ["question", "request"])
+def test_typing_in_another_terminal_holds_a_card_and_that_terminal_is_told(box, feishu, kind):
+    desk, in_use = Desk(box), Mod(box, "in-use")
+    desk.last_key(999)
+    in_use.last_key(0)
+    box.ask(box.turn() if kind == "question" else box.request(command="make"), desk.env)
+
+    def lines():
+        return [order["text"] for order in in_use.orders if order["do"] == "status"]
+
+    assert until(lines)[0].startswith("另一个会话在等你：shop · ")
+    assert feishu.messages == []
+    in_use.last_key(999)
+    feishu.wait()
+    until(lambda: lines()[-1] == "")

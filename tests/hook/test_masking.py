@@ -386,7 +386,7 @@ def test_what_could_matter_is_shown_before_anything_is_approved(home, make, text
         assert next(iter(shown(card).buttons)) == "Show what is hidden"
         assert "sends that text to Feishu" in shown(card).text
         card.start_over(reveal=True)
-        assert hidden not in str(card.closed("was_approved", "green", ["-"], granted=True))
+        assert hidden not in str(card.closed("was_approved", "green", ["-"], granted=server.Action.ALWAYS))
     assert hidden in shown(card).text
     assert card.can_be_approved()
 

@@ -129,7 +129,7 @@ def test_tabs_grants_and_typed_words(box, feishu, chromium, lang):
     chromium.look(f"unsent-{lang}")
     chromium.tap("[for=always]")
     chromium.tap(".jump")
-    until(lambda: chromium.is_in_sight("#grants"))
+    until(lambda: chromium.is_in_sight("#by-always"))
     chromium.look(f"grants-{lang}")
     chromium.submit("✓")
     assert decision(hook) == {"behavior": "allow", "updatedPermissions": grants}

@@ -1,0 +1,59 @@
+"""The buttons on an answer's card: the files that it names, and Continue after a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import claude_notify as core
+from callback_server import button_rows
+from claude_notify import Notice, visible
+from claude_notify_bot.cards.controls import callback_button
+from claude_notify_bot.session import Session
+from claude_notify_bot.wording import say
+
+MAX_FILE_BUTTONS = 5
+MAX_NAMES = 200  # that are looked for on disk
+# In backticks, or as a link's target, a name may have spaces. Otherwise it needs a suffix.
+FILE_NAME = (
+    r"`([^`\n]{1,300})`|\]\(([^()\n]{1,300})\)|([^\s`'\"()\[\]<>*,;:，。；：、（）「」“”]{1,300}\.[A-Za-z0-9]{1,8})"
+)
+
+
+def file_in(folder: str, name: str) -> Path | None:
+    """The regular file that a name leads to, links resolved, if that is inside the folder."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = Path(os.path.realpath(os.path.join(folder, os.path.expanduser(name))))
+        if path.is_relative_to(os.path.realpath(folder)) and path.is_file():
+            return path
+    return None
+
+
+def files_named(text: str, folder: str) -> list[str]:
+    """From the folder; those that are named last, if there are too many."""
+    names = ["".join(groups) for groups in re.findall(FILE_NAME, text[-20_000:])]
+    # Chinese runs into a name without a space.
+    names = [
+        each for name in names for each in (re.sub(r"[:#]L?[0-9][0-9:L-]*$", "", name), re.sub(r"^[^!-~]+", "", name))
+    ]
+    paths = [file_in(folder, name) for name in list(dict.fromkeys(names))[-MAX_NAMES:]]
+    found = [os.path.relpath(path, os.path.realpath(folder)) for path in dict.fromkeys(paths) if path]
+    return [name for name in found if core.mask(name) == name][-MAX_FILE_BUTTONS:]
+
+
+def with_file_buttons(notice: Notice, session: Session) -> Notice:
+    index = core.answer_index(notice)
+    if index < 0 or notice.as_text:
+        return notice
+    value, buttons = {"do": "file", "session": session.id}, []
+    for name in files_named(notice.blocks[index].text, session.launch.folder):
+        label = visible(name if len(name) <= 40 else "…" + name[-39:])
+        buttons.append(callback_button(f"📎 {label}", {**value, "path": name}))
+    return notice._replace(controls=(*notice.controls, *button_rows(buttons)))
+
+
+def with_continue_button(notice: Notice) -> Notice:
+    button = callback_button(say(notice.lang, "continue"), {"do": "continue", "session": notice.session}, "primary")
+    return notice._replace(controls=(*notice.controls, button))

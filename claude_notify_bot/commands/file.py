@@ -1,0 +1,92 @@
+"""/file, and the buttons that fetch a file. Nothing else uploads one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import time
+from pathlib import Path
+
+import claude_notify as core
+from callback_server import start_thread
+from claude_notify import Json, Notice, Problem, plain, string
+from claude_notify_bot.cards.answer import file_in
+from claude_notify_bot.cards.controls import callback_button, toast
+from claude_notify_bot.commands.message import MessageHandler, Services
+from claude_notify_bot.feishu.files import MAX_UPLOAD_BYTES, send_file
+from claude_notify_bot.owner import Owner
+from claude_notify_bot.reply import Voice
+from claude_notify_bot.session import Session
+from claude_notify_bot.topics import Mention
+from claude_notify_bot.wording import say
+
+CREDENTIAL_FILE = r"""(?ix) (?:^|/)(?:
+      \.(?:env|envrc|netrc|pgpass|npmrc|pypirc|htpasswd)(?:\..*)? | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]* | kubeconfig
+    | [^/]*(?:credential|secret|password|passwd|token|密码|密钥)[^/]*
+    | [^/]*\.(?:env|pem|key|p8|p12|pfx|jks|keystore|kdbx|ppk|ovpn|tfstate|tfvars)
+    | \.(?:ssh|aws|gnupg|kube|docker|git)/.* )$"""
+SEARCHED_AT_ONCE = 1_000_000  # characters
+
+
+def has_secret(content: bytes) -> bool:
+    is_utf_16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if b"\0" in content[:8000] and not is_utf_16:  # it is no text
+        return False
+    text = content.decode("utf-16" if is_utf_16 else "utf-8", "replace")
+    pieces = (
+        text[start : start + SEARCHED_AT_ONCE + core.SCAN_BYTES] for start in range(0, len(text), SEARCHED_AT_ONCE)
+    )
+    return any(map(core.find_secrets, pieces))
+
+
+def read_file(path: Path, lang: str) -> bytes:
+    """Raises Problem or OSError."""
+    size = path.stat().st_size
+    if size > MAX_UPLOAD_BYTES:
+        raise Problem(say(lang, "file_too_large", MAX_UPLOAD_BYTES >> 20))
+    with path.open("rb") as file:
+        if not (content := file.read(MAX_UPLOAD_BYTES)):
+            raise Problem(say(lang, "file_is_empty"))
+    return content
+
+
+def deliver(session: Session, name: str, voice: Voice, owner: Owner, *, is_sure: bool) -> None:
+    lang, folder = owner.settings.lang, os.path.realpath(session.launch.folder)
+    voice.session = session.id
+    try:
+        if not (path := file_in(folder, name)):
+            raise Problem(say(lang, "no_such_file", core.short_line(name, 100)))
+        name, content = os.path.relpath(path, folder), read_file(path, lang)
+        if not is_sure and (re.search(CREDENTIAL_FILE, name.replace(os.sep, "/")) or has_secret(content)):
+            value = {"do": "file", "session": session.id, "path": name, "is_sure": True}
+            button = callback_button(say(lang, "send_unmasked"), value, "danger")
+            blocks = [plain(say(lang, "may_be_secret", core.short_line(name, 200)))]
+            voice.conclude_with(
+                Notice(lang, "orange", say(lang, "really_send"), session.name, "", blocks, controls=(button,))
+            )
+            return
+        message_id = send_file(owner.app, core.short_line(path.name, 200), content, lang)
+    except (Problem, OSError) as problem:
+        voice.conclude(say(lang, "not_sent", core.short_line(str(problem), 300)))
+        return
+    core.write_state(core.MESSAGES / core.digest(message_id), {"session": session.id, "owner": owner.app.owner})
+    voice.conclude_quietly()
+
+
+def file(handler: MessageHandler, arguments: str) -> None:
+    if not arguments:
+        raise Problem(say(handler.lang, "file_usage"))
+    if session := handler.current_session():
+        handler.is_about(session)
+        name = arguments.strip("`'\"“”")
+        handler.in_thread(functools.partial(deliver, session, name, handler.voice, handler.owner, is_sure=False))
+
+
+def press_file(owner: Owner, services: Services, value: Json) -> Json:
+    if not (session := services.sessions.find(string(value.get("session")), owner)):
+        return toast("warning", say(owner.settings.lang, "used"))
+    services.topics.note(owner.app, Mention(time.time(), session.id, is_unprompted=False))
+    voice, name = Voice(value["card"], owner, services.outbox), string(value.get("path"))
+    start_thread(functools.partial(deliver, session, name, voice, owner, is_sure=bool(value.get("is_sure"))))
+    return toast("info", core.short_line(name, 60))
