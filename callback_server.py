@@ -1928,6 +1928,8 @@ class Dispatcher:
     def finish_sends(self) -> None:
         """And begin no other, so that the next server neither loses a card nor repeats one."""
         patience = Deadline(time.time() + CLOSING_SECONDS)
+        if self.bot:
+            self.bot.stop_listening()
         wait_until(lambda: not self.under_way.count, patience.left())
         for sender in self.outbox.senders():
             sender.sending.acquire(timeout=patience.left())

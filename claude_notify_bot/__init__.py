@@ -52,12 +52,15 @@ class Bot:
         self._sessions = self._courier.sessions
         self._services = Services(outbox, requests, self._sessions, self._courier, Choices(), Topics())
         self._chats: dict[tuple[str, str], Chat] = {}
+        self._is_leaving = False
         self._lock = threading.Lock()
 
     def _chat_for(self, app: Destination, owner: Owner | None) -> Chat:
         """Without an owner, the app is on trial."""
         with self._lock:
             is_new = (app.url, app.app_id) not in self._chats
+            if self._is_leaving:
+                raise Problem("The server has stopped. Try again")
             if is_new:
                 self._chats[app.url, app.app_id] = Chat(app, self._services)
             chat = self._chats[app.url, app.app_id]
@@ -212,6 +215,13 @@ class Bot:
     def give_up(self) -> None:
         for session in self._sessions.all():
             session.give_up()
+
+    def stop_listening(self) -> None:
+        """What is written from now on is for the next server."""
+        self._is_leaving = True
+        with self._lock:
+            for chat in self._chats.values():
+                chat.close()
 
     def leave(self) -> None:
         for run in self._courier.runs():

@@ -46,7 +46,7 @@ class Run(Channel):
 
     def __init__(self, launch: Launch, session_id: str, arguments: list[str], listener: Listener, lang: str) -> None:
         environment = launch.environment or {}
-        arguments = [*arguments, *(launch.options or []), *STREAMS, "--append-system-prompt", ON_A_PHONE]
+        arguments = [*arguments, *(launch.options or []), *STREAMS]
         self.process = subprocess.Popen(
             [*claude_program(launch.command, environment), "-p", *arguments],
             stdin=subprocess.PIPE,
@@ -81,11 +81,14 @@ class Run(Channel):
         else:
             self._write({"type": "control_request", "request_id": order_id, "request": order})
 
-    def _decline(self, message: Json) -> None:
-        """Nobody could fill a form in, and a request without an answer would hold the turn for ever."""
+    def _answer(self, message: Json) -> None:
+        """A request without an answer would hold the turn for ever. Nobody could fill a form in."""
         request = mapping(message.get("request"))
         response: Json = {"subtype": "error", "error": "This run has no terminal."}
-        if request.get("subtype") == "elicitation":
+        if request.get("subtype") == "hook_callback":
+            context = {"hookEventName": "UserPromptSubmit", "additionalContext": ON_A_PHONE}
+            response = {"subtype": "success", "response": {"hookSpecificOutput": context}}
+        elif request.get("subtype") == "elicitation":
             response = {"subtype": "success", "response": {"action": "decline"}}
             asker, question = (
                 core.short_line(string(request.get(name)), 100) for name in ("mcp_server_name", "message")
@@ -132,7 +135,7 @@ class Run(Channel):
         elif kind == "control_response":
             self.note_answer(string(response.get("request_id")), {"error": response.get("error")})
         elif kind == "control_request":
-            self._decline(message)
+            self._answer(message)
         elif kind == "command_lifecycle" and message.get("state") == "cancelled":
             self._note_prompt(message.get("command_uuid"), {"was_cancelled": True})
         elif message.get("isReplay") or (kind == "command_lifecycle" and message.get("state") == "started"):
@@ -160,7 +163,8 @@ class Run(Channel):
 
     def await_start(self) -> Json:
         """Until it listens, it would take a /stop before the prompt that was written first."""
-        answer = self.ask({"subtype": "initialize"}, START_SECONDS)
+        hooks = {"UserPromptSubmit": [{"hookCallbackIds": ["context"]}]}
+        answer = self.ask({"subtype": "initialize", "hooks": hooks}, START_SECONDS)
         self._commands = listed_commands(mapping(answer.get("result")).get("commands"))
         return answer
 

@@ -312,13 +312,13 @@ def test_a_run_keeps_its_request_through_an_upgrade_and_a_terminal_its_replies_t
         app.card_with("Pushed.")
 
         app.say("/new shop make a file")
-        request, old = app.card_with("touch new"), box.status()["pid"]
+        request, old = app.card_with("touch new"), app.link()
         box.tune(TICK_SECONDS=0.5)  # as an upgrade changes the files
         box.fire(box.event("Notification", session_id="other"))
         app.click(request, "批准运行")
         app.card_with("Made it.")
         assert (box.project / "new").exists()
-        until(lambda: box.status().get("pid", old) != old and not app.links[-2].open)
+        until(lambda: not old.open)
 
         app.say("go on", asking)
         request = app.card_with("touch never")

@@ -1,6 +1,7 @@
 """A day from the phone with the real Claude Code client: steering, modes, files and failures."""
 
 import json
+import re
 import sys
 import time
 
@@ -9,7 +10,7 @@ import pytest
 from real_client import DIALOG, bash, chat_client, leave_at
 from sandbox import REPOSITORY
 from stand_in import until
-from transcripts import text, tool
+from transcripts import append, text, tool
 
 pytestmark = pytest.mark.isolated
 WORDS = {
@@ -99,14 +100,18 @@ def test_modes_and_models_in_a_terminal(client, app, lang):
     plan_mode = {"zh": "已切换到计划模式", "en": "is now in plan mode"}[lang]
     assert plan_mode in app.ask("/mode plan").text
     terminal.wait_for("plan mode on")
-    client.model.script += [[tool("ExitPlanMode", plan="# The plan")], "Planned."]
-    app.tell("plan it")
+
+    def writes_the_plan(request):
+        return [tool("Write", file_path=re.findall(r"/[\w/.-]+/plans/[\w-]+\.md", request)[-1], content="# The plan")]
+
+    client.model.script += [writes_the_plan, [tool("ExitPlanMode")], "Planned."]
+    app.say("plan it")
     app.click(app.wait(2), WORDS[lang]["auto"])
     terminal.wait_for("auto mode on")
     app.card_with("Planned.")
     assert app.ask("/model haiku").text.endswith(("默认模型", "your default"))
     assert json.loads(client.box.settings.read_bytes())["model"] == "haiku"
-    app.tell("again")
+    app.say("again")
     app.card_with("Done.")
     assert "haiku" in client.model.requests[-1]["model"]
 
@@ -135,7 +140,7 @@ def test_replies_enter_after_claude_has_deleted_the_folder_that_it_is_in(client,
     client.allow("Bash")
     leave_at(client.interactive(bash("mkdir scratch && cd scratch"), "Go on?", "Went on."), "Go on?")
     (client.box.project / "scratch").rmdir()
-    app.tell("yes", app.wait(1))
+    app.say("yes", app.wait(1))
     app.card_with("Went on.")
 
 
@@ -179,7 +184,8 @@ def test_resuming_at_the_desk_stops_the_turn_from_the_phone(client, app):
 @pytest.mark.parametrize("where", ["terminal", "run"])
 def test_a_subscriptions_limits(client, app, where):
     del client.env["ANTHROPIC_API_KEY"]
-    client.env["CLAUDE_CODE_OAUTH_TOKEN"] = "dummy-token-for-the-scripted-model"
+    login = {"accessToken": "dummy-for-the-scripted-model", "expiresAt": 4e12, "subscriptionType": "max"}
+    append(client.box.claude / ".credentials.json", {"claudeAiOauth": {**login, "scopes": ["user:inference"]}})
     resets = int(time.time()) + 3600
 
     def limit(status, used):
@@ -189,7 +195,7 @@ def test_a_subscriptions_limits(client, app, where):
 
     client.model.headers = limit("allowed", 0.42)
     begin(client, app, where)
-    app.tell("more")
+    app.say("more")
     app.card_with("Done.")
     until(lambda: "5 小时额度 42%" in app.ask("/status").text, 5)
     client.model.script.append({**limit("rejected", 1), "retry-after": "3600"})

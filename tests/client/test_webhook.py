@@ -34,20 +34,20 @@ def hooks(box):
 def test_a_headless_turn(client, feishu):
     run = client.headless([thinking("Hm."), text("Looking."), *bash("ls")], [text("Part one."), text("Go on?")])
     assert run.communicate(timeout=60) == ("Part one.Go on?\n", "")
-    assert "思考过程\nHm.\n**答复**\nLooking.\n\nPart one.\n\nGo on?\n用时 " in feishu.wait().text
+    assert "思考过程\nHm.\n**答复**\nLooking.\n\nPart one.\n\nGo on?\n" in feishu.wait().text
 
 
 def test_a_failed_turn(client, feishu):
     terminal = client.interactive(429)
     leave_at(terminal, "scripted 429")
-    assert "rate_limit" in feishu.wait().text
+    assert "被限流了" in feishu.wait().text
 
 
 def test_a_failed_headless_turn(client, feishu):
     feishu.limits_rate = False
     for run in range(1, 5):  # the client's exit races with the hook
         assert client.headless(500).wait(60) == 1
-        assert "server_error" in feishu.wait(run).text
+        assert "模型服务出错" in feishu.wait(run).text
 
 
 def test_interactive_turns(client, bare_box, feishu):
@@ -63,7 +63,7 @@ def test_interactive_turns(client, bare_box, feishu):
     leave_at(terminal, "Push?")
     card = feishu.wait()
     (transcript,) = box.claude.glob("projects/*/*.jsonl")
-    assert card.text.startswith("思考过程\nHm.\n**答复**\nOne.\n\nPush?\n用时 ")
+    assert card.text.startswith("思考过程\nHm.\n**答复**\nOne.\n\nPush?")
     assert card.text.endswith(f"claude --resume {transcript.stem}")
     assert "shop" in card.title
     assert "hook error" not in terminal.screen().lower()
