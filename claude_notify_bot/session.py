@@ -173,9 +173,8 @@ class Session:
 
     def note_usage(self, usage: Usage) -> None:
         with self._lock:
-            self.usage = usage._replace(
-                window=usage.window or self.usage.window, limits=usage.limits or self.usage.limits
-            )
+            known = self.usage
+            self.usage = Usage(usage.window or known.window, usage.limits or known.limits, usage.cost or known.cost)
 
     def note_remark(self, line: str) -> None:
         with self._lock:

@@ -115,9 +115,6 @@ class Run(Channel):
         self._listener.note_result(self, result)
         self._results.put(result)
 
-    def _note_usage(self, answer: Json) -> None:
-        self._listener.note_usage(Usage.of_run(mapping(answer.get("result"))))
-
     def _take_system_message(self, message: Json) -> None:
         if message.get("subtype") == "init":
             self._note_turn()
@@ -141,8 +138,10 @@ class Run(Channel):
         elif message.get("isReplay") or (kind == "command_lifecycle" and message.get("state") == "started"):
             self._note_prompt(message.get("command_uuid") or message.get("uuid"), {"result": {}})
         elif kind == "result":
+            self._listener.note_usage(Usage.of_run(message))
             self._note_result(message)
-            self.send({"subtype": "get_usage"}, self._note_usage)
+        elif kind == "rate_limit_event":
+            self._listener.note_usage(Usage.of_run(message))
         elif kind == "system":
             self._take_system_message(message)
 

@@ -24,8 +24,8 @@ class Usage(NamedTuple):
         return cls(core.number(window), tuple(limits), core.number(cost))
 
     @classmethod
-    def of_run(cls, usage: Json) -> Usage:
-        """From a run's answer to `get_usage`."""
-        windows = [(kind, mapping(each).get("utilization")) for kind, each in mapping(usage.get("rate_limits")).items()]
-        limits = [(kind, core.number(percent)) for kind, percent in windows if percent is not None]
-        return cls(0, tuple(limits), core.number(mapping(usage.get("session")).get("total_cost_usd")))
+    def of_run(cls, message: Json) -> Usage:
+        """From a run's `rate_limit_event`, or its `result`."""
+        windows = mapping(mapping(message.get("rate_limit_info")).get("unifiedWindows"))
+        limits = [(kind, 100 * core.number(mapping(each).get("utilization"))) for kind, each in windows.items()]
+        return cls(0, tuple(limits), core.number(message.get("total_cost_usd")))

@@ -62,9 +62,8 @@ def test_interactive_turns(client, bare_box, feishu):
     terminal.type("more")
     leave_at(terminal, "Push?")
     card = feishu.wait()
-    (transcript,) = box.claude.glob("projects/*/*.jsonl")
     assert card.text.startswith("思考过程\nHm.\n**答复**\nOne.\n\nPush?")
-    assert card.text.endswith(f"claude --resume {transcript.stem}")
+    assert "claude --resume" not in card.text
     assert "shop" in card.title
     assert "hook error" not in terminal.screen().lower()
 
