@@ -350,8 +350,11 @@ class Action(str, Enum):
 
     ALLOW = "allow"
     ALWAYS = "always"
-    AUTO = "auto"  # and switch to auto mode
-    MODE = "mode"  # and switch to the mode that the owner has asked for
+    # Each of these switches to the mode that it names, so that an older card's button cannot grant another.
+    AUTO = "auto"
+    MANUAL = "default"
+    EDITS = "acceptEdits"
+    PLAN = "plan"
     DENY = "deny"
     INTERRUPT = "interrupt"
 
@@ -378,7 +381,7 @@ def grants_of(event: HookEvent) -> dict[Action, list[Json]]:
     grants = {Action.ALWAYS: suggestions} if suggestions else {}
     for mode in event.modes:
         if [mode_change(mode)] not in grants.values():
-            grants[Action.AUTO if mode == "auto" else Action.MODE] = [mode_change(mode)]
+            grants[Action(mode)] = [mode_change(mode)]
     return grants
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import claude_notify as core
@@ -26,7 +27,7 @@ from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.request_view import ChatView
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
-from claude_notify_bot.chat import Chat
+from claude_notify_bot.chat import MAX_RECALLABLE, Chat
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
@@ -50,7 +51,9 @@ class Bot:
         self._questions = Questions(outbox)
         self._courier = Courier(requests, self._questions)
         self._sessions = self._courier.sessions
-        self._services = Services(outbox, requests, self._sessions, self._courier, Choices(), Topics())
+        self._services = Services(
+            outbox, requests, self._sessions, self._courier, Choices(outbox), Topics(), deque(maxlen=MAX_RECALLABLE)
+        )
         self._chats: dict[tuple[str, str], Chat] = {}
         self._is_leaving = False
         self._lock = threading.Lock()

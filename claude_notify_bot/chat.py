@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import time
-from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
@@ -73,7 +72,6 @@ class Chat:
         self._owners: dict[str, Owner] = {}  # by source, since a project may name another owner
         self.test_press: Callable[[], Json] = dict  # answers the press on that app's test card
         self._services = services
-        self._replies: deque[Reply] = deque(maxlen=MAX_RECALLABLE)
         self._inbox = Inbox(lambda reply: carry_out(MessageHandler(reply, services)), self._must_wait)
 
     def start(self) -> None:
@@ -126,6 +124,8 @@ class Chat:
             return self._click_on(request, value, form)
         if verdict:
             return toast("warning", verdict.describe())
+        if value.get("do") == "stop":
+            self._inbox.note_stop(owner, self.link.now())
         if press := PRESSES.get(string(value.get("do"))):
             return press(owner, self._services, {**value, "card": card})
         return toast("warning", say(self.lang, "not_here" if token else "card_lost", core.host_name()))
@@ -171,7 +171,7 @@ class Chat:
             return
         message = message._replace(sent=message.sent or self.link.now())
         delay, voice = self.link.now() - message.sent, Voice(message.id, owner, self._services.outbox)
-        self._replies.append(reply := Reply(message, owner, voice, delay))
+        self._services.recallable.append(reply := Reply(message, owner, voice, delay))
         if claim is Claim.UNRECORDED:
             reply.refuse(say(reply.lang, "unrecorded"))
         elif delay > LATE_SECONDS:
@@ -194,7 +194,7 @@ class Chat:
     def _take_recall(self, message_id: str) -> None:
         self._claim(message_id)  # in case the message itself comes after this
         self._services.choices.drop(message_id)
-        for reply in [each for each in list(self._replies) if each.message.id == message_id]:
+        for reply in [each for each in list(self._services.recallable) if each.message.id == message_id]:
             reply.recall()
 
     def note_chat(self, app: Destination, chat_id: str) -> None:

@@ -118,7 +118,7 @@ class Courier:
         return Sighting(
             is_open=bool(statuses) or self._is_open(session, records),
             is_in_turn="busy" in statuses and not session.bridge and not turn_is_over(session.transcript),
-            is_busy="busy" in statuses,
+            is_busy="busy" in statuses or (isinstance(session.run, Run) and session.run.has_tasks),
             is_in_dialog="waiting" in statuses or has_request,
             is_asking=not has_left and bool(self._questions.asked_at(session.id)),
             since=max((core.number(each.get("statusUpdatedAt")) / 1000 for each in own), default=0),
@@ -291,7 +291,7 @@ class Courier:
 
     def _end_turn(self, session: Session, channel: Channel, lang: str) -> str:
         """Why it has not stopped, or ""."""
-        turns = session.turns
+        turns, began = session.turns, time.time()  # a prompt that waits begins the next turn at once
 
         def has_ended() -> bool:
             return not session.is_in_turn(channel) or session.turns != turns
@@ -302,7 +302,7 @@ class Courier:
                 return str(error)
         # An aborted command only moves to the background, which its result in the transcript tells.
         wait_until(lambda: not progress_of(session.transcript).call, STOP_SECONDS / 2)
-        for task_id, was_cut_off in tasks_of_turn(session.transcript).items():
+        for task_id, was_cut_off in tasks_of_turn(session.transcript, began).items():
             if (
                 error := channel.stop_task(session.id, task_id).get("error")
             ) and was_cut_off:  # others may be long over

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from callback_server import run_logged
 from claude_notify_bot.commands import command_in
+from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, ReplyStage
 from claude_notify_bot.wording import say
 
@@ -53,6 +54,12 @@ class Inbox:
         with self._changed:
             self._catching_up += change
             self._changed.notify()
+
+    def note_stop(self, owner: Owner, when: float) -> None:
+        """A press on Stop overtakes what still waits here, as /stop does."""
+        with self._changed:
+            if self._waiting or self._catching_up:
+                self._too_old[owner.app.owner] = max([when, *(each.message.sent + 0.001 for each in self._waiting)])
 
     def close(self) -> None:
         with self._changed:

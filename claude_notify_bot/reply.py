@@ -165,6 +165,10 @@ class Reply:
     def enter(self) -> bool:
         return self._move((ReplyStage.HANDED_OVER,), ReplyStage.ENTERED)
 
+    def serve_as_answer(self) -> bool:
+        """To a question, with no prompt of its own."""
+        return self._move((ReplyStage.RECEIVED,), ReplyStage.ENTERED)
+
     def end(self, line: str, blocks: Iterable[Block] = ()) -> bool:
         """It will not run, or not as far as we can tell."""
         if not self._move((ReplyStage.RECEIVED, ReplyStage.QUEUED, ReplyStage.HANDED_OVER), ReplyStage.REFUSED):

@@ -17,6 +17,7 @@ from claude_notify_bot.claude.channel import Channel
 from claude_notify_bot.claude.launch import Launch, recorded_mode
 from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.reply import Fate, Reply, ReplyStage
+from claude_notify_bot.stopping import Stop
 from claude_notify_bot.wording import say
 from claude_notify_bot.world import Sighting, State, World
 
@@ -24,19 +25,7 @@ MAX_QUEUED_REPLIES = 20
 RECEIPT_SECONDS = 1.5  # for a reply to enter before we say that it waits
 PARTING_SECONDS = 5  # a Claude Code outlives its bridge by moments
 TURN_START_SECONDS = 5  # from a prompt's entering to word of its turn
-STOP_PATIENCE_SECONDS = 3  # before we say that a session has not stopped yet
-
-
-class Stop:
-    """A /stop that has not been answered with "Stopped" yet."""
-
-    def __init__(self, lang: str, began: float) -> None:
-        self.lang, self.began = lang, began
-        self.listeners: list[Callable[[str], None]] = []
-        self.must_abort = True  # at first, and again after each reply that still enters
-        self.channels: list[Channel] = []  # that have yet to be stopped
-        self.has_met_work = self.has_warned = False
-        self.error = ""
+ENTRY_SECONDS = 60  # that an idle session may hold a prompt without word of it
 
 
 class Session:
@@ -61,7 +50,7 @@ class Session:
         self._handed_over: dict[Reply, tuple[Channel, int]] = {}  # to where, and `turn_ends` then
         self._in_turn: set[Channel] = set()
         self.turns = 0  # that its channels have told us of
-        self._turn_due_until = self._parting_until = self._last_turn_end = 0.0
+        self._turn_due_until = self._parting_until = self._last_turn_end = self._last_busy = 0.0
         self._after_turn: State | None = None  # what it is in until its next turn
         self._aborts = 0  # that are under way
         self._is_starting_run = False
@@ -117,8 +106,11 @@ class Session:
 
     # Inputs from the disk and from hooks.
 
-    def restore(self, *, title: str = "", last_card: float = 0, has_ended: bool = False, is_new: bool = False) -> None:
-        self.title, self.last_card, self.has_ended, self.is_new = title, last_card, has_ended, is_new
+    def restore(self, title: str, last_card: float, has_ended: bool, is_chat_turn: bool) -> None:
+        self.title, self.last_card, self.has_ended, self.is_chat_turn = title, last_card, has_ended, is_chat_turn
+
+    def note_birth(self, title: str) -> None:
+        self.title, self.is_new = title, True
 
     def inherit(self, launch: Launch) -> None:
         """With the environment that the server before us had."""
@@ -317,6 +309,8 @@ class Session:
 
     def note_fate(self, reply: Reply, fate: Fate, why: str = "") -> None:
         with self._transition():
+            if reply not in self._handed_over:  # it was given up for lost
+                return
             channel, turn_ends = self._handed_over.pop(reply)
             if fate is Fate.ENTERED and reply.enter():
                 self._note_entry(reply, channel, turn_ends)
@@ -359,9 +353,7 @@ class Session:
                 fork.stop(lang, tell)
                 return
             self._stop = self._stop or Stop(lang, self._world.now())
-            self._stop.listeners.append(tell)
-            self._stop.has_met_work |= had_replies
-            self._stop.must_abort, self._stop.has_warned, self._stop.error = True, False, ""
+            self._stop.ask(tell, has_met_work=had_replies)
 
     def note_aborted(self, error: str) -> None:
         with self._transition():
@@ -376,8 +368,9 @@ class Session:
     def tick(self) -> None:
         with self._transition():
             now = self._world.now()
-            if now > self._turn_due_until:
-                self._turn_due_until = 0
+            if 0 < self._turn_due_until < now:  # no turn came of it
+                self._turn_due_until, self.is_chat_turn = 0, bool(self._in_turn or self._handed_over)
+            self._give_up_lost_prompts(now)
             for reply in self.replies:
                 # A turn outlasts its card by moments.
                 has_waited = now > max(reply.received, self._last_turn_end) + RECEIPT_SECONDS
@@ -386,6 +379,15 @@ class Session:
                 elif has_waited and not reply.voice.has_spoken and self._is_held_up(reply):
                     steers = reply in self._handed_over and self._handed_over[reply][0].steers and self._in_turn
                     reply.voice.tell(say(reply.lang, "steering" if steers else "queued", self.name))
+
+    def _give_up_lost_prompts(self, now: float) -> None:
+        """Or one lost report would hold up every later reply, and every /stop."""
+        prompts = [reply for reply in self._handed_over if not reply.errand]
+        if not prompts or self.state(self._world.sight(self)) in (State.WORKING, State.IN_DIALOG):
+            self._last_busy = now
+        for reply in prompts:
+            if now > max(self._last_busy, reply.received) + ENTRY_SECONDS:
+                self.note_fate(reply, Fate.LOST, say(reply.lang, "bridge_lost"))
 
     def _is_held_up(self, reply: Reply) -> bool:
         if reply.stage is ReplyStage.HANDED_OVER:
@@ -417,8 +419,8 @@ class Session:
         fork = self.fork
         if not fork or self.bridge:
             return None
-        if not fork.forked_at:
-            return fork
+        if not fork.forked_at:  # its run is starting, or could not
+            return fork if fork.replies or fork._is_starting_run else None
         if self.launch.as_of > fork.forked_at or self._world.has_prompt_since(self, fork.forked_at):
             return None
         return fork
@@ -435,12 +437,15 @@ class Session:
             return False
         return all(where is channel and not each.errand for each, (where, _) in self._handed_over.items())
 
+    def _pass_to(self, fork: Session, reply: Reply) -> bool:
+        self.replies.remove(reply)
+        fork.receive(reply)
+        return True
+
     def _take_further(self, reply: Reply) -> bool:
         """Whether it has left the queue, so that the next may follow."""
         if fork := self._current_fork():
-            self.replies.remove(reply)
-            fork.receive(reply)
-            return True
+            return self._pass_to(fork, reply)
         sighting = self._world.sight(self)
         channel = self.channel(sighting)
         if not self._may_follow(reply, channel, self.state(sighting)):
@@ -460,7 +465,7 @@ class Session:
             return False
         if sighting.is_open:
             self.fork = self._world.fork(self)
-            return self._take_further(reply)
+            return self._pass_to(self.fork, reply)
         self._is_starting_run = True
         self._world.start_run(self, reply)
         return False
@@ -477,15 +482,7 @@ class Session:
             stop.has_met_work = True
             self._abort(stop.channels.pop(), stop.lang)
         if self._aborts or stop.must_abort or self._handed_over:
-            if not stop.has_warned and self._world.now() > stop.began + STOP_PATIENCE_SECONDS:
-                stop.has_warned = True
-                stop.listeners[-1](say(stop.lang, "not_stopped", self.name, say(stop.lang, "stops_later")))
-            return
-        line = say(stop.lang, "has_stopped" if stop.has_met_work else "not_working", self.name)
-        if stop.error:
-            line = say(stop.lang, "not_stopped", self.name, stop.error)
-        elif is_busy and not channel and sighting.is_open:
-            line = say(stop.lang, "cannot_stop", self.name)
-        self._stop = None
-        for tell in stop.listeners:
-            tell(line)
+            stop.warn_if_slow(self.name, self._world.now())
+        else:
+            self._stop = None
+            stop.conclude(self.name, is_out_of_reach=is_busy and not channel and sighting.is_open)

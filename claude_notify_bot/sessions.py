@@ -25,6 +25,7 @@ RECORD_FORMAT = 1
 def record_of(session: Session) -> Json:
     """No key, and no environment."""
     own = {"id": session.id, "title": session.title, "last_card": session.last_card, "has_ended": session.has_ended}
+    own["is_chat_turn"] = session.is_chat_turn
     return {"format": RECORD_FORMAT, **own, **session.launch.record()}
 
 
@@ -35,7 +36,7 @@ def session_from(record: Json, world: World) -> Session | None:
         return None
     session = Session(session_id, launch, world)
     title, last_card = string(record.get("title")), core.number(record.get("last_card"))
-    session.restore(title=title, last_card=last_card, has_ended=bool(record.get("has_ended")))
+    session.restore(title, last_card, bool(record.get("has_ended")), bool(record.get("is_chat_turn")))
     return session
 
 
@@ -84,7 +85,7 @@ class Sessions:
         session_id = str(uuid.uuid4())
         transcript = str(Path(launch.transcript).with_name(f"{session_id}.jsonl"))
         session = self.add(session_id, launch._replace(transcript=transcript, pid=0, is_attended=False), parent)
-        session.restore(title=title, is_new=True)
+        session.note_birth(title)
         return session
 
     def store(self, session: Session) -> None:

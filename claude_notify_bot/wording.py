@@ -17,7 +17,7 @@ WORDING = {
     "line_went_on": ("⚠️ 接上一页的最后一行：", "⚠️ The last line of the previous page goes on here:"),
     "read_on": ("每一页都显示过之后才能批准。", "It can be approved once every page has been shown."),
     "reveal_first": (
-        "被 *** 遮住的部分可能影响它的作用。「显示被遮住的内容」会把这些文字发送给飞书，之后才能批准。",
+        "被 *** 遮住的部分可能影响执行结果。「显示被遮住的内容」会把这些文字发送给飞书，之后才能批准。",
         'What *** hides could matter. "Show what is hidden" sends that text to Feishu; then it can be approved.',
     ),
     "too_large": (
@@ -39,15 +39,15 @@ WORDING = {
     "you_chose": ("你选择了：{}", "You chose: {}"),
     "was_confirmed": ("已确认", "Confirmed"),
     "was_replied": ("已回复", "Replied"),
-    "not_owner": ("只有这个应用的主人可以作答。", "Only this app's owner can answer."),
+    "not_owner": ("只有这个应用的所有者可以作答。", "Only this app's owner can answer."),
     "not_here": (
-        "{} 不认识这个请求：它来自共用此应用的另一台电脑，或服务已重启。每台电脑应使用自己的应用。",
+        "{} 上找不到这个请求：它来自共用此应用的另一台电脑，或服务已重启。每台电脑应使用自己的应用。",
         "{} does not know this request: another computer shares this app, or the server restarted. "
         "Give each computer its own app.",
     ),
     "not_offered": ("这个请求不能这样作答。", "That is not on offer for this request."),
     "card_lost": (
-        "{} 已经没有这张卡片的内容：它太旧了。完整内容见终端。",
+        "这张卡片已过期，{} 上不再保留它的内容。完整内容见终端。",
         "{} no longer has this card's text: it is too old. The terminal has all of it.",
     ),
     "used": ("这张卡片已经用过，或已过期。", "This card has been used, or has expired."),
@@ -95,12 +95,12 @@ WORDING = {
     "no_hook": ("Claude 已答复", "Claude has answered"),
     "no_answer": ("运行已结束，但 Claude 没有答复", "The run ended, but Claude gave no answer"),
     "out_of_sight": (
-        "服务在这条回复运行期间停止了。如果没有收到答复，{}",
+        "服务在这条回复运行期间停止了。如果没有收到答复，请在电脑上运行：{}",
         "The server stopped while this ran. If no answer has come or comes: {}",
     ),
     "run_failed": ("Claude 运行失败或被中断（退出码 {}）", "Claude's run failed or was interrupted (exit code {})"),
     # Why a message did not run.
-    "not_run": ("没有运行：{}", "Not run: {}"),
+    "not_run": ("未执行：{}", "Not run: {}"),
     "at_the_desk": ("{}。回到电脑前继续：{}", "{}. To go on at the desk: {}"),
     "card_is_open": ("那张卡片还在等答复，请用它的按钮或表单", "that card still waits: use its buttons or its form"),
     "not_taken": (
@@ -108,8 +108,8 @@ WORDING = {
         "Claude Code did not take it ({}). After Esc in the terminal, it takes none until someone types there",
     ),
     "bridge_lost": (
-        "与终端的连接断了，不知道它是否已经进入会话",
-        "The connection to the terminal broke, so it is not known whether this entered",
+        "与终端的连接断了，无法确认这条消息是否已送达",
+        "Contact with the terminal was lost, so it is not known whether this entered",
     ),
     "declined": ("Claude Code 拒绝了：{}", "Claude Code declined: {}"),
     "no_such_command": (
@@ -142,8 +142,8 @@ WORDING = {
         "连接断开期间发来的消息取不回来：{}",
         "Messages that were sent while this computer was offline cannot be fetched: {}",
     ),
-    "revoked": ("你已不是这个应用的主人", "you are no longer this app's owner"),
-    "dropped_by_stop": ("/stop 取消了它", "/stop dropped it"),
+    "revoked": ("你已不是这个应用的所有者", "you are no longer this app's owner"),
+    "dropped_by_stop": ("已被 /stop 取消", "/stop dropped it"),
     "unknown_card": (
         "这台电脑不知道那条消息属于哪个会话：它不是会话的卡片、已经太旧，或来自共用此应用的另一台电脑",
         "this computer knows no session for that message. It is not a session's card, is too old, "
@@ -171,7 +171,7 @@ WORDING = {
     ),
     "has_failed": ("出错停止", "failed"),
     "is_closed": ("已关闭", "closed"),
-    "interrupted": ("还没轮到它，服务就停止了。如仍需要请重发", "the server stopped before its turn. Send it again"),
+    "interrupted": ("服务停止时还没轮到这条消息。如仍需要请重发", "the server stopped before its turn. Send it again"),
     "unrecorded": ("状态目录无法写入，不能保证只运行一次", "the state folder cannot be written, so it might run twice"),
     "too_many": ("这个会话已有 {} 条回复在排队", "{} replies are already queued for this session"),
     "still_busy": ("会话一整天都没有空闲", "the session stayed busy for a day"),
@@ -301,10 +301,10 @@ WORDING = {
     "untracked": ("未跟踪", "untracked"),
     "binary": ("二进制", "binary"),
     "submodule": ("子模块", "submodule"),
-    "filtered": ("经过滤器存储", "filtered"),
+    "filtered": ("由 Git 过滤器处理", "filtered"),
     "outside": ("在会话目录之外", "outside"),
     "not_compared": (
-        "有 {} 个经过滤器存储的文件动过但大小没变，未作比较。",
+        "有 {} 个由 Git 过滤器处理的文件动过但大小没变，未作比较。",
         "Filtered files that were touched but kept their size, and so were not compared: {}.",
     ),
     "changes_total": ("{} 个文件，+{} -{}", "Files: {}, +{} -{}"),

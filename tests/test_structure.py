@@ -61,7 +61,7 @@ LAYERS = [
     {"callback_server"},
     {"wording"},
     {"claude", "feishu", "git"},
-    {"owner", "reply", "session", "sessions", "questions", "topics", "world", "courier", "cards"},
+    {"owner", "reply", "session", "sessions", "stopping", "questions", "topics", "world", "courier", "cards"},
     {"__init__", "chat", "inbox", "commands", "setup", "trial"},
 ]
 SOURCES = [*(REPOSITORY / name for name in MODULES), *sorted((REPOSITORY / BOT).rglob("*.py"))]

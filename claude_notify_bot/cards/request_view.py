@@ -80,25 +80,30 @@ class ChatView(View):
             self._owe_change(Ending.STOPPED if self.request.verdict.is_open else self.request.verdict.if_confirmed)
         self.is_undeliverable = not self.message_id
 
-    def summon(self, words: str = "") -> None:
-        """Bring its card to the bottom of the chat, whatever holds it; with a button that denies with `words`."""
+    def summon(self, words: str = "") -> bool:
+        """Bring its card to the bottom of the chat, whatever holds it. True if a new one is sent.
+
+        That one has a button that denies with `words`.
+        """
         with self.request.lock:
-            self.is_wanted_now = True
+            self.is_wanted_now, is_sent = True, False
             if self._entry and not self._entry.finished.is_set():
                 self._entry.notice = self._entry.notice._replace(awaited=True)
                 self._requests.outbox.wake()
-            elif self.request.verdict.stage is Stage.SHOWN:
+            elif is_sent := self.request.verdict.stage is Stage.SHOWN:
                 self.card.words = words
                 self.card.start_over(reveal=False)
                 self.request.record.key = secrets.token_hex(12)
                 self.send(self.card.notice())
         self.request.changed.set()
+        return is_sent
 
     def offer_mode(self, mode: str) -> None:
         with self.request.lock:
             self.request.offer_mode(mode)
             self.card = RequestCard(self.request.event, self.request.token)
-            self.summon()
+            if not self.summon() and self._entry:
+                self._entry.notice = self.card.notice()._replace(key=self._entry.notice.key, awaited=True)
 
     def _look_at(self, value: Json, action: Action | None) -> Json:
         """The response to a press that decides nothing, or {}."""

@@ -44,10 +44,12 @@ class Row(NamedTuple):
     session: Session | None = None  # None if it has not spoken to us yet
     request: Request | None = None
     details: tuple[str, ...] = ()
+    is_busy: bool = False  # if only with background work
 
     @property
     def can_stop(self) -> bool:
-        return self.state in (State.IN_DIALOG, State.WORKING) or bool(self.session and self.session.replies)
+        has_replies = bool(self.session and self.session.replies)
+        return self.state in (State.IN_DIALOG, State.WORKING) or self.is_busy or has_replies
 
     def text(self, lang: str) -> str:
         state = say(lang, STATE_WORDS[self.state])
@@ -86,6 +88,7 @@ def with_progress(row: Row, transcript: Path, usage: Usage, lang: str) -> Row:
 
 def session_row(session: Session, sighting: Sighting, requests: list[Request]) -> Row:
     row = Row(session.name, session.state(sighting), sighting.since or session.launch.as_of, session=session)
+    row = row._replace(is_busy=sighting.is_busy)
     for request in requests:
         if request.event.session == session.id:
             tool = "" if core.questions_of(request.event.fields) else request.event.field("tool_name")

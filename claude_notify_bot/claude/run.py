@@ -60,7 +60,8 @@ class Run(Channel):
         super().__init__()
         self.steers = self.is_at_first_prompt = True
         self._listener, self._lang = listener, lang
-        self._has_tasks = self._has_prompt = False  # whether the current turn's prompt is known
+        self.has_tasks = False  # in the background
+        self._has_prompt = False  # whether the current turn's prompt is known
         self._idle_since: float | None = time.monotonic()
         self._commands: dict[str, bool] = {}
         self._prompts: list[str] = []  # the ids of those that have not entered yet
@@ -112,16 +113,16 @@ class Run(Channel):
 
     def _note_result(self, result: Json) -> None:
         self._has_prompt, self._idle_since = False, time.monotonic()
+        self._results.put(result)  # first, since the listener may start the next command
         self._listener.note_result(self, result)
-        self._results.put(result)
 
     def _take_system_message(self, message: Json) -> None:
         if message.get("subtype") == "init":
             self._note_turn()
-            if self._prompts and not self._has_prompt and not self._has_tasks:  # an older client names none
+            if self._prompts and not self._has_prompt and not self.has_tasks:  # an older client names none
                 self._note_prompt(self._prompts[0], {"result": {}})
         elif message.get("subtype") == "background_tasks_changed":
-            self._has_tasks = bool(message.get("tasks"))
+            self.has_tasks = bool(message.get("tasks"))
         if mode := string(message.get("permissionMode")):
             self._listener.note_mode(self, mode, time.time())
 
@@ -178,7 +179,7 @@ class Run(Channel):
                 self.process.stdin.close()
 
     def close_if_idle(self) -> None:
-        longest = core.DAY if self._has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
+        longest = core.DAY if self.has_tasks else RUN_IDLE_SECONDS  # a dev server that a reply started should stay
         if self._idle_since and not self._awaited and time.monotonic() > self._idle_since + longest:
             self.close()
 

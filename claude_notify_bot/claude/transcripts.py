@@ -57,15 +57,15 @@ def progress_of(transcript: Path) -> Progress:
     return Progress(calls[0] if calls else {}, "".join(core.texts(replies[-1:])[-1:]), tokens)
 
 
-def tasks_of_turn(transcript: Path) -> dict[str, bool]:
-    """The background tasks that the last turn began, and whether each is a command that was cut off in mid-run."""
+def tasks_of_turn(transcript: Path, when: float) -> dict[str, bool]:
+    """Background tasks since the start of the turn that ran `when`, and whether each was cut off in mid-run."""
     tasks = {}
     for line in core.lines_backwards(transcript, 4 * core.CALL_SEARCH_BYTES, lambda head: b'"user"' in head):
         is_result = core.is_tool_result(line[: core.HEAD_BYTES])
         if is_result and not re.search(rb'"backgroundTaskId"|"async_launched"', line):
             continue
         entry = core.parse_object(line)
-        if core.starts_turn(entry):
+        if core.starts_turn(entry) and (core.stamp(entry) or 0) < when:
             break
         result = mapping(entry.get("toolUseResult"))
         if task_id := string(result.get("backgroundTaskId") or result.get("agentId")):

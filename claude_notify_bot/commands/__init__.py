@@ -17,7 +17,7 @@ from claude_notify_bot.commands.mode import mode, model
 from claude_notify_bot.commands.new import new
 from claude_notify_bot.commands.status import list_sessions, press_show, press_status, status
 from claude_notify_bot.commands.stop import press_stop, stop
-from claude_notify_bot.commands.words import pass_words
+from claude_notify_bot.commands.words import pass_words, send_to
 from claude_notify_bot.feishu.messages import Incoming
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, Voice
@@ -74,7 +74,7 @@ COMMANDS: dict[str, Callable[[MessageHandler, str], None]] = {
 
 def command_in(text: str) -> tuple[str, str]:
     """The name of one of ours, or "", and its arguments."""
-    if found := re.fullmatch(r"(?s)[/、／](\w+)(?:\s+(.*))?", text):
+    if found := re.fullmatch(r"(?s)[/、／](\w+)[。.！!？?]*(?:\s+(.*))?", text):
         name = OTHER_NAMES.get(found[1].lower(), found[1].lower())
         if name in COMMANDS:
             return name, found[2] or ""
@@ -100,11 +100,11 @@ def press_choose(owner: Owner, services: Services, value: Json) -> Json:
     lang, session = owner.settings.lang, services.sessions.find(string(value.get("session")), owner)
     if not session or not (taken := services.choices.take(string(value.get("message")), session.id, owner)):
         return toast("warning", say(lang, "used"))
-    message, label = taken
-    reply = Reply(message, owner, Voice(message.id, owner, services.outbox))
+    reply, label = taken
+    services.recallable.append(reply)
     reply.expect_no_run()
     carry_out(MessageHandler(reply, services, session))
-    card = choice_card(lang, "which_session", message.text)
+    card = choice_card(lang, "which_session", reply.message.text)
     card = card._replace(headline=say(lang, "you_chose", label), colour="grey")
     return {**toast("success", f"✓ {label}"), **new_card(card)}
 
@@ -116,7 +116,8 @@ def press_continue(owner: Owner, services: Services, value: Json) -> Json:
         return toast("warning", say(lang, "used"))
     message = Incoming(value["card"], say(lang, "continue"), [], True, [], time.time())
     reply = Reply(message, owner, Voice(message.id, owner, services.outbox))
-    carry_out(MessageHandler(reply, services, session))
+    reply.is_plain = True
+    send_to(MessageHandler(reply, services), session)
     return toast("success", f"✓ {message.text}")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from claude_notify_bot.cards.status import Row, status_rows
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.feishu.messages import Attachment, Incoming
 from claude_notify_bot.owner import Owner
-from claude_notify_bot.reply import Reply
+from claude_notify_bot.reply import Reply, Voice
 from claude_notify_bot.session import Session
 from claude_notify_bot.sessions import Sessions
 from claude_notify_bot.topics import Mention, Topics
@@ -34,12 +36,14 @@ class Services(NamedTuple):
     courier: Courier
     choices: Choices
     topics: Topics
+    recallable: deque[Reply]  # the latest messages
 
 
 class Choices:
     """Each keeps a message for a day, until one press uses it up. Words with a secret are kept only in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
         self._unstored: dict[str, str] = {}
         self._lock = threading.Lock()
 
@@ -48,7 +52,7 @@ class Choices:
         if is_secret:
             self._unstored = dict([*self._unstored.items(), (message.id, message.text)][-50:])
         record = {"app": core.fingerprint(reply.owner.app), "labels": labels, "is_secret": is_secret}
-        record["message"] = message._replace(text="" if is_secret else message.text)
+        record.update(message=message._replace(text="" if is_secret else message.text), written=reply.written)
         core.write_state(CHOICES / core.digest(message.id), record)
 
     def drop(self, message_id: str) -> bool:
@@ -57,7 +61,7 @@ class Choices:
         core.remove(path)
         return was_open
 
-    def take(self, message_id: str, session_id: str, owner: Owner) -> tuple[Incoming, str] | None:
+    def take(self, message_id: str, session_id: str, owner: Owner) -> tuple[Reply, str] | None:
         """The message, and the label that was pressed. None if it is used up, or too old."""
         path = CHOICES / core.digest(message_id)
         with self._lock:
@@ -70,7 +74,9 @@ class Choices:
         if record["is_secret"] and message_id not in self._unstored:
             return None
         attachments = [Attachment(*each) for each in message.attachments]
-        return message._replace(text=self._unstored.pop(message_id, message.text), attachments=attachments), label
+        message = message._replace(text=self._unstored.pop(message_id, message.text), attachments=attachments)
+        delay = time.time() - core.number(record.get("written"))
+        return Reply(message, owner, Voice(message.id, owner, self._outbox), delay), label
 
 
 def choice_card(lang: str, headline: str, text: str) -> Notice:

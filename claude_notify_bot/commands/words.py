@@ -65,6 +65,7 @@ def answer_request(handler: MessageHandler, request: Request) -> None:
         turn_ends = session.turn_ends
         if not request.decide(Action.ALLOW, {"text0": [reply.text]}, CONFIRM_SECONDS):
             raise Problem(request.verdict.describe())
+        reply.serve_as_answer()
         if not request.event.field("agent_id"):
             session.note_words_from_chat(turn_ends)
         reply.voice.react(say(lang, "answered_with", session.name))
@@ -72,8 +73,7 @@ def answer_request(handler: MessageHandler, request: Request) -> None:
 
     if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
         raise Problem(say(lang, "card_is_open"))
-    if not questions and len(reply.text) <= MAX_REASON_LENGTH:
-        view_of(request).summon(reply.text)
+    if not questions and len(reply.text) <= MAX_REASON_LENGTH and view_of(request).summon(reply.text):
         reply.voice.conclude_quietly()
     elif questions and view_of(request).card.can_be_approved():
         handler.in_thread(answer)
@@ -84,11 +84,12 @@ def answer_request(handler: MessageHandler, request: Request) -> None:
 def pass_words(handler: MessageHandler) -> None:
     reply = handler.reply
     requests = [each for each in handler.services.requests.waiting() if handler.owner.has(each.view.destination)]
+    session = handler.named_session()
     for request in requests:
-        if view_of(request).message_id in reply.message.quoted:
+        # The first card of a thread may be another session's than the message that was quoted.
+        if view_of(request).message_id in reply.message.quoted and (not session or session.id == request.event.session):
             answer_request(handler, request)
             return
-    session = handler.named_session()
     if not session and reply.message.quoted:
         raise Problem(say(handler.lang, "unknown_card"))
     if not (session := session or handler.current_session()):

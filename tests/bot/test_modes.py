@@ -49,6 +49,18 @@ def test_a_terminal_enters_plan_mode_at_once_and_others_with_an_approval(box, ap
     assert decision(hook)["updatedPermissions"] == switching_to("acceptEdits")
 
 
+def test_an_older_cards_button_grants_no_other_mode(box, app):
+    hook = request(box, Mod(box, mode="plan"))
+    app.wait()
+    box.settle()
+    app.ask("/mode default")
+    older = app.action(app.wait(2), "Approve, and switch to manual mode")
+    box.settle()
+    app.ask("/mode acceptEdits")
+    assert app.click(app.wait(3), older)["type"] == "error"
+    assert hook.poll() is None
+
+
 def seen_in_auto_mode(box):
     box.fire(box.turn("Done.") | {"permission_mode": "auto", "session_id": "earlier"}, HEADLESS)
 

@@ -62,6 +62,74 @@ def test_a_quoted_card_beats_the_first_of_its_chain(box, app):
     assert box.reply_to(app, app.wait(2), root_id=app.wait(1).id)["session"] == "b"
 
 
+def ask_a_question(box, app, session):
+    question = {"question": "Which?", "options": [{"label": "This"}, {"label": "That"}]}
+    count = len(app.cards)
+    hook = box.ask(box.request("AskUserQuestion", questions=[question]) | {"session_id": session})
+    card = app.wait(count + 1)
+    box.settle()
+    return hook, card
+
+
+def test_a_threads_first_question_does_not_take_words_for_another_session(box, app):
+    speak(box, "b", "Go on?")
+    hook, question = ask_a_question(box, app, "a")
+    assert box.reply_to(app, app.wait(1), root_id=question.id)["session"] == "b"
+    assert hook.poll() is None
+
+
+def test_words_that_waited_for_a_choice_answer_no_later_question_and_can_be_recalled(box, app):
+    speak(box, "a", "Go on?")
+    speak(box, "b", "Go on?")
+    choice = app.message_to(message := app.say("old words"))
+    hook, _ = ask_a_question(box, app, "b")
+    app.click(choice, {"value": {"do": "choose", "message": message, "session": "b"}})
+    assert "Queued" in app.answers_to(message, 2)[1]
+    app.recall(message)
+    app.ask("/help")
+    hook.kill()
+    assert box.reply_to(app, app.wait(2), "new words")["prompt"] == "new words"
+
+
+def test_a_press_on_stop_drops_pictures_that_wait_for_their_words(box, app):
+    box.tune(CAPTION_SECONDS=4)
+    mod = Mod(box)
+    mod.begin_turn()
+    status = app.ask("/status")
+    app.files = {"a": ("image", b"a")}
+    picture = app.say({"image_key": "a"}, message_type="image")
+    app.ask("/help")
+    app.click(status, next(label for label in status.buttons if "Stop" in label))
+    assert "Not run" in app.answers_to(picture)[0]
+    assert mod.prompts == []
+
+
+def test_stop_finds_a_session_with_only_background_work(box, app):
+    mod = Mod(box)
+    mod.status("busy", sessionId=mod.session)
+    assert app.ask("/停止！").text.startswith("Stopped")
+
+
+def test_a_prompt_without_an_answer_holds_nothing_up_for_ever(box, app):
+    box.tune(ENTRY_SECONDS=0.5)
+    mod = Mod(box)
+    mod.takes_prompts.clear()
+    assert "not known whether" in app.ask("one").text
+    assert "no turn running" in app.ask("/stop", app.messages[-1]).text
+    mod.takes_prompts.set()
+
+
+def test_the_answer_to_a_turn_from_the_chat_comes_after_the_server_was_killed(box, app):
+    mod = Mod(box)
+    app.ask("go")
+    box.settle()
+    killed = box.kill_server()
+    until(lambda: box.status().get("pid", killed) != killed)
+    mod.wait_until_known()
+    mod.end_turn("Done quickly.")
+    assert "Done quickly." in app.wait().text
+
+
 def test_choosing_a_closed_session_brings_its_answer_and_makes_it_current(box, app):
     speak(box, "quiet", "A quick answer.")
     speak(box, "later", "Go on?")

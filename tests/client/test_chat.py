@@ -226,7 +226,7 @@ def test_a_background_session_gets_buttons_and_keeps_its_limits(client, app):
     finally:
         client.run("stop", re.search(r"\b[0-9a-f]{8}\b", started.stdout)[0])
         client.run("daemon", "stop", "--any")
-    assert "没有运行" in app.ask("again", app.wait(3)).text
+    assert "未执行" in app.ask("again", app.wait(3)).text
 
 
 def test_an_sdk_host_that_approves_in_its_own_dialog_closes_the_card(client, app):

@@ -203,3 +203,18 @@ def test_a_subscriptions_limits(client, app, where):
     card = app.card_with("用量已达上限")
     assert time.strftime("将于 %m-%d %H:%M 重置", time.localtime(resets)) in card.text
     assert ("届时 Claude Code 会自动继续" in card.text) == (where == "terminal")
+
+
+@pytest.mark.parametrize("where", ["terminal", "run"])
+def test_stop_ends_the_command_though_words_wait_to_steer(client, app, where):
+    client.allow("Bash")
+    begin(client, app, where)
+    client.model.script += [bash("while :; do echo >> ticks; sleep 0.05; done"), "Waiting."]
+    app.tell("work")
+    until((ticks := client.box.project / "ticks").exists)
+    app.answers_to(app.say("等等，别删"))
+    assert app.ask("/stop").text.startswith("已停止")
+    time.sleep(0.5)
+    size = ticks.stat().st_size
+    time.sleep(0.5)
+    assert ticks.stat().st_size == size
