@@ -860,6 +860,10 @@ MUTE_FILE = STATE / "muted-until"
 DEFAULT_MUTE = "2h"
 
 
+def is_default_profile() -> bool:
+    return Path(CLAUDE_DIR) == Path.home() / ".claude"
+
+
 def digest(*parts: object) -> str:
     import hashlib
 
@@ -1719,12 +1723,22 @@ def find_terminal(pid: int) -> str:
     return ""
 
 
+def process_start(pid: int) -> str:
+    """As Claude Code records it on Linux, or ""."""
+    with contextlib.suppress(OSError, IndexError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    return ""
+
+
 def open_clients() -> list[Json]:
     """Claude Code's record of each of its running processes."""
     records = []
     for path in CLAUDE_SESSIONS.glob("*.json"):
-        if path.stem.isdecimal() and is_alive(int(path.stem)):
-            records.append({**read_state(path), "pid": int(path.stem)})
+        if path.stem.isdecimal() and is_alive(pid := int(path.stem)):
+            record, started = read_state(path), process_start(pid)
+            # After a reboot, or on another computer with this home, the same id is another program's.
+            if not started or str(record.get("procStart", started)) == started:
+                records.append({**record, "pid": pid})
     return records
 
 
@@ -4288,10 +4302,16 @@ def host_name() -> str:
     return socket.gethostname().split(".")[0]
 
 
-def resume_command(session: str, folder: str) -> str:
+def resume_command(session: str, folder: str = "") -> str:
+    """Claude Code finds a session from any folder, but only in its own profile."""
     import shlex
 
-    return visible(mask(f"cd {shlex.quote(folder)} && claude --resume {session}"))
+    command = f"claude --resume {session}"
+    if not is_default_profile():
+        command = f"CLAUDE_CONFIG_DIR={shlex.quote(CLAUDE_DIR)} {command}"
+    if os.path.isdir(folder):  # a worktree may be gone
+        command = f"cd {shlex.quote(folder)} && {command}"
+    return visible(mask(command))
 
 
 def repository_of(worktree: Path) -> Path | None:
@@ -4321,7 +4341,7 @@ def new_notice(event: HookEvent, headline: str, colour: str, asked: str, blocks:
     if event.from_chat and event.session_kind is SessionKind.HEADLESS:
         footer = say(settings.lang, "pick_up", resume_command(session, str(event.folder)))
     elif session and (not event.is_attended or event.client.has_died()):
-        footer = mask(f"claude --resume {session}")
+        footer = resume_command(session)
     return Notice(
         lang=settings.lang,
         colour=colour,

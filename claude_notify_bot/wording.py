@@ -149,13 +149,20 @@ WORDING = {
         "this computer knows no session for that message. It is not a session's card, is too old, "
         "or comes from another computer that shares this app",
     ),
-    "lost": (
-        "会话的环境只存在内存里，已随服务重启丢失",
-        "the session's environment was only in memory, and was lost when the server restarted",
+    "lost": ("会话的记录已损坏", "the session's record is damaged"),
+    "no_login": (
+        "重启后要从登录 shell 取得环境，但 {} 没能在 {} 秒内给出",
+        "after a restart the environment comes from your login shell, and {} gave none within {} seconds",
     ),
+    "other_environment": (
+        "重启后要从登录 shell 取得环境，但其中的 {} 与这个会话原来的不同，模型网关或限制可能会变",
+        "after a restart the environment comes from your login shell, where {} is not as this session had it, "
+        "so its model gateway or its limits might change",
+    ),
+    "other_host": ("这个会话在 {} 上，而机器人在 {} 上运行", "that session is on {}, and the bot runs on {}"),
     "forgotten": (
-        "这台电脑已经没有那个会话的记录。回到电脑前继续：claude --resume {}",
-        "this computer has no record of that session any more. To go on at the desk: claude --resume {}",
+        "机器人所在的 {} 上没有那个会话的记录。回到电脑前继续：{}",
+        "{}, where the bot runs, has no record of that session. To go on at the desk: {}",
     ),
     "overtaken": (
         "你后发的消息先到了，这条如仍需要请重发",

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import selectors
+import shlex
 import shutil
 import signal
 import socket
@@ -102,6 +103,7 @@ class Sandbox:
             folder.mkdir(parents=True)
         (root / "bin" / "python3").symlink_to(os.path.realpath(sys.executable))
         self.env = {"HOME": str(self.home), "PATH": f"{root}/bin:/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
+        self.env["SHELL"] = "/bin/sh"
         self._started = []
         self.client_version("2.1.358")  # so that no real client is ever found
 
@@ -219,6 +221,15 @@ class Sandbox:
         pid = self.status()["pid"]
         os.kill(pid, signal.SIGKILL)
         return pid
+
+    def reboot(self, app, login_has, more=""):
+        """Until the bot is back, as at a login. The login shell has these variables, and none from /etc/profile."""
+        self.kill()
+        until(lambda: not any(link.open for link in app.links))
+        lines = ["unset $(env | sed -n 's/=.*//p' | grep -iE '_proxy|^claude|^anthropic|^disable')"]
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in login_has.items()]
+        (self.home / ".profile").write_text("\n".join([*lines, more]) + "\n")
+        self.fire(self.event("SessionEnd", session_id=""))
 
     def requests_wait(self, count=1):
         until(lambda: self.status().get("waiting") == count and len(self.outbox) >= count)

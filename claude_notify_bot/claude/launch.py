@@ -13,6 +13,7 @@ from typing import NamedTuple
 import claude_notify as core
 from callback_server import claude_program, settings_layers
 from claude_notify import HookEvent, Json, Problem, SessionKind, mapping, string
+from claude_notify_bot.claude.environment import GUARDED_VARIABLES, changed_guard, environment_from, traces_of
 from claude_notify_bot.wording import say
 
 # What Claude Code adds to its children's environment. A new run that inherited it would take itself for one of them.
@@ -29,6 +30,11 @@ CARRIED_OPTIONS = {
 }
 GATEWAY_VARIABLES = r"ANTHROPIC_\w*BASE_URL|CLAUDE_CODE_USE_(?:BEDROCK|VERTEX|FOUNDRY)"
 MODES = ("plan", "dontAsk", "default", "manual", "acceptEdits", "auto", "bypassPermissions")  # narrowest first
+
+
+def without_run_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    is_ours = re.compile(RUN_VARIABLES).fullmatch
+    return {name: value for name, value in environment.items() if not is_ours(name)}
 
 
 def carried_options(words: list[str]) -> list[str]:
@@ -94,14 +100,14 @@ class Launch(NamedTuple):
     project: str = ""
     app: str = ""  # the fingerprint of the app whose owner may steer it
     is_attended: bool = False
+    traces: Json | None = None  # of its environment, from its record
 
     @classmethod
     def of(cls, event: HookEvent, umask: int) -> Launch:
-        variables, is_ours = event.settings.environment, re.compile(RUN_VARIABLES).fullmatch
         return cls(
             folder=str(event.folder),
             transcript=str(event.transcript),
-            environment={name: value for name, value in variables.items() if not is_ours(name)},
+            environment=without_run_variables(event.settings.environment),
             command=event.settings["CLAUDE_COMMAND"],
             options=launch_options(event),
             mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
@@ -116,7 +122,9 @@ class Launch(NamedTuple):
 
     def record(self) -> Json:
         """All that may be on disk. Options that could hold a secret count as unknown."""
-        return {**self._asdict(), "environment": None, **storable(self.command, tuple(self.options or ()))}
+        traces = self.traces if self.environment is None else traces_of(self.environment)
+        secrets_aside = {"environment": None, "traces": traces, **storable(self.command, tuple(self.options or ()))}
+        return {**self._asdict(), **secrets_aside}
 
     @classmethod
     def from_record(cls, record: Json) -> Launch | None:
@@ -128,7 +136,7 @@ class Launch(NamedTuple):
         if not all(isinstance(word, str) for word in record.get("options") or []):
             return None
         fields: Json = {"options": None, **{name: record[name] for name in cls._fields if name in record}}
-        fields["environment"] = None
+        fields.update(environment=None, traces=mapping(record.get("traces")))
         return cls(**fields)
 
 
@@ -155,19 +163,33 @@ def mode_for_run(launch: Launch, *, forks: bool) -> str:
     return min((mode for mode in modes if mode in MODES), key=MODES.index, default="default")
 
 
-def changed_gateway(launch: Launch, environment: Mapping[str, str]) -> str:
-    """A variable with which Claude Code's settings would now send the conversation elsewhere, or ""."""
+def forced_variables(launch: Launch) -> dict[str, str]:
+    """What Claude Code's settings put into its environment."""
     layers = settings_layers(Path(launch.folder), launch.options or [])
-    forced = {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
-    changed = (name for name, value in forced.items() if value != environment.get(name, ""))
-    return next((name for name in changed if re.fullmatch(GATEWAY_VARIABLES, name)), "")
+    return {name: str(value) for layer in layers for name, value in mapping(layer.get("env")).items()}
 
 
 def environment_of(launch: Launch, lang: str) -> dict[str, str]:
-    """Raises Problem."""
-    if launch.environment is None:
+    """Its own, or else the login shell's. Raises Problem."""
+    if launch.environment is not None:
+        return launch.environment
+    if not launch.traces:
         raise Problem(say(lang, "lost"))
-    return launch.environment
+    return without_run_variables(environment_from(launch.traces, lang))
+
+
+def environment_for_run(launch: Launch, lang: str) -> dict[str, str]:
+    """Raises Problem if the conversation would go another way, or have other limits."""
+    environment, forced = environment_of(launch, lang), forced_variables(launch)
+    if launch.environment is None:  # its traces are from a hook, which saw what the settings add
+        guarded = {name: value for name, value in forced.items() if re.fullmatch(GUARDED_VARIABLES, name)}
+        environment = without_run_variables({**environment, **guarded})
+        if variable := changed_guard(launch.traces or {}, environment):
+            raise Problem(say(lang, "other_environment", variable))
+    for name, value in forced.items():
+        if re.fullmatch(GATEWAY_VARIABLES, name) and value != environment.get(name, ""):
+            raise Problem(say(lang, "other_gateway", name))
+    return environment
 
 
 def launch_for_run(launch: Launch, lang: str, *, resumes: bool, forks: bool) -> Launch:
@@ -176,9 +198,7 @@ def launch_for_run(launch: Launch, lang: str, *, resumes: bool, forks: bool) -> 
         raise Problem(say(lang, "no_folder"))
     if launch.options is None:
         raise Problem(say(lang, "no_options"))
-    environment = environment_of(launch, lang)
-    if variable := changed_gateway(launch, environment):
-        raise Problem(say(lang, "other_gateway", variable))
+    environment = environment_for_run(launch, lang)
     if not claude_program(launch.command, environment):
         raise Problem(say(lang, "no_command", core.mask(launch.command)))
     return launch._replace(environment=environment, mode=mode_for_run(launch, forks=forks) if resumes else "")

@@ -119,7 +119,8 @@ class MessageHandler:
             record = core.read_state(core.MESSAGES / core.digest(quoted))
             if record.get("owner") == self.owner.app.owner and (session_id := string(record.get("session"))):
                 if not (session := self.services.sessions.find(session_id, self.owner)):
-                    raise Problem(say(self.lang, "forgotten", core.plain_session_id(session_id)))
+                    pick_up = core.resume_command(core.plain_session_id(session_id))
+                    raise Problem(say(self.lang, "forgotten", core.host_name(), pick_up))
                 return session
         self.reply.is_plain = False
         return None

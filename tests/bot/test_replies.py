@@ -52,18 +52,6 @@ def test_each_session_keeps_its_own_environment_and_in_memory_only(box, app):
     assert [name for name in ("first", "second", "CLAUDECODE", *HEADLESS) if name in run["env"]] == ["second"]
 
 
-def test_a_lost_environment_runs_nothing_until_the_session_speaks_again(box, app):
-    card = stop_card(box, app)
-    box.kill()
-    until(lambda: not app.links[0].open)
-    stop_card(box, app, session_id="other")
-    (told,) = app.answers_to(app.say("go", card))
-    assert ("Not run" in told, f"claude --resume {SESSION}" in told, box.runs) == (True, True, [])
-    box.fire(box.turn("Done."))
-    app.say("go", card)
-    assert "Did: go" in app.wait(3).text
-
-
 def test_an_open_terminal_is_forked_and_the_fork_goes_on(box, app):
     desk = Desk(box)
     card = stop_card(box, app, desk.env)

@@ -1,7 +1,10 @@
 """A day from the phone with the real Claude Code client: steering, modes, files and failures."""
 
 import json
+import os
 import re
+import signal
+import subprocess
 import sys
 import time
 
@@ -218,3 +221,31 @@ def test_stop_ends_the_command_though_words_wait_to_steer(client, app, where):
     size = ticks.stat().st_size
     time.sleep(0.5)
     assert ticks.stat().st_size == size
+
+
+@pytest.mark.parametrize("where", ["terminal", "run"])
+def test_a_conversation_outlives_a_reboot(client, app, where):
+    terminal = begin(client, app, where, "en", "plan")
+    (record,) = client.box.claude.glob("sessions/*.json") if terminal else [None]
+    if record:
+        os.kill(int(record.stem), signal.SIGKILL)
+    login = {name: value for name, value in client.env.items() if name not in client.box.env}
+    client.box.reboot(app, {**login, "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"})
+    assert "ANTHROPIC_BASE_URL" in app.ask("go", app.wait(1)).text
+    client.box.reboot(app, login)
+    client.model.script[:] = ["Back again."]
+    assert "plan mode" in app.ask("go", app.wait(1)).text
+    app.card_with("Back again.")
+    assert "Go on?" in json.dumps(client.model.requests[-1])
+
+
+def test_the_command_for_the_desk_works_once_the_folder_is_gone(client, app):
+    begin(client, app, "run", "en")
+    client.box.project.rename(client.box.root / "elsewhere")
+    command = app.ask("go", app.wait(1)).text.rpartition("desk: ")[2]
+    client.model.script[:] = ["Found it."]
+    done = subprocess.run(
+        f"{command} -p hello", shell=True, cwd=client.box.home, env=client.env, input=b"", capture_output=True
+    )
+    assert b"Found it." in done.stdout
+    assert "Go on?" in json.dumps(client.model.requests[-1])
