@@ -46,6 +46,7 @@ sys.path.append(os.path.dirname(os.path.abspath(__file__)))  # `python3 -I` leav
 
 import claude_notify as core
 from claude_notify import (
+    SERVER_LOCK,
     Block,
     BlockKind,
     Deadline,
@@ -1604,6 +1605,38 @@ REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes 
 CLOSING_SECONDS = 4  # for what is under way when the server leaves
 LET_GO_SECONDS = 0.05  # the longest that a hook waits for its card to reach the disk
 MAX_PROJECTS = 50
+CAFFEINATE = "/usr/bin/caffeinate"  # only macOS has it
+VIGIL_SECONDS = 1
+
+
+class Vigil:
+    """Keeps a Mac awake while a card waits, since one that sleeps hears no answer."""
+
+    def __init__(self) -> None:
+        self._waits: list[tuple[Deadline, Callable[[], bool]]] = []
+        self._lock = threading.Lock()
+
+    def keep(self, event: HookEvent, is_waiting: Callable[[], bool]) -> None:
+        if not (seconds := event.settings["NOTIFY_KEEP_AWAKE"]) or not os.path.exists(CAFFEINATE):
+            return
+        with self._lock:
+            if not self._waits:
+                start_thread(self._stay_awake)
+            self._waits.append((Deadline(event.fired + seconds), is_waiting))
+
+    def _anything_waits(self) -> bool:
+        with self._lock:
+            self._waits = [(end, is_waiting) for end, is_waiting in self._waits if end.left() and is_waiting()]
+            return bool(self._waits)
+
+    def _stay_awake(self) -> None:
+        import subprocess
+
+        # -s counts only on mains power, and -w ends it with this process.
+        with subprocess.Popen([CAFFEINATE, "-s", "-w", str(os.getpid())]) as caffeinate:
+            while self._anything_waits():
+                time.sleep(VIGIL_SECONDS)
+            caffeinate.terminate()
 
 
 def installed_version() -> list[float]:
@@ -1672,7 +1705,7 @@ class Dispatcher:
         self.outbox = Outbox(self._note_sent)
         self.outbox.go_on_holding = self._go_on_holding
         self.requests = Requests(self.outbox, self.page_for)
-        self._pages = Pages()
+        self._pages, self._vigil = Pages(), Vigil()
         self._young = Deadline(time.time() + REGISTER_SECONDS)
         self._bridges = self.requests.terminals.bridges
         self._clients: set[int] = set()  # the process ids of those that have spoken
@@ -1726,7 +1759,10 @@ class Dispatcher:
     # Cards.
 
     def _send_when_due(self, card: core.PendingCard) -> None:
-        bot = self.bot if card.entry.destination.app_id else None
+        bot = self.bot if self.bot and self.bot.listens_to(card.entry.destination) else None
+        if bot and card.plan.topic is core.Topic.QUESTION:
+            watch = core.Watch(card.watch.transcript, card.watch.fired)
+            self._vigil.keep(card.event, lambda: not watch.answered())
         if bot:
             bot.note_card(card)
         with self.requests.terminals.holding(card.desk, card.event) if card.is_held else contextlib.nullcontext():
@@ -1788,6 +1824,7 @@ class Dispatcher:
 
         if is_new:
             start_thread(attend)
+            self._vigil.keep(event, lambda: request.verdict.stage is not Stage.CLOSED)
         if self.bot:
             self.bot.after_event(event)
         request.listen_to(peer)
@@ -1833,7 +1870,7 @@ class Dispatcher:
             self._take_bridge(event, peer, umask)
         elif event.name == "PermissionRequest" and envelope["waits"] and not peer.has_left():
             event = with_auto_mode(self._in_context(event, umask))
-            has_buttons = event.settings.destination and (self.bot or not event.settings.app)
+            has_buttons = event.settings.destination and (event.takes_replies or not event.settings.app)
             if self.bot and self.bot.needs_no_approval(event):
                 peer.tell(f"print {hook_output({'behavior': 'allow'})}")
                 next(peer.lines(), None)
@@ -1943,7 +1980,6 @@ class Dispatcher:
 TICK_SECONDS = 10
 LINGER_SECONDS = 20  # after the last event, if nothing else keeps the server
 MAX_MESSAGE_BYTES = 2 * core.MAX_EVENT_BYTES
-SERVER_LOCK = core.STATE / "server.lock"
 SOCKET = core.STATE / core.SOCKET_NAME
 
 
@@ -1967,9 +2003,12 @@ def take_server_lock() -> IO[bytes]:
     file = core.open_private(SERVER_LOCK, "ab")
     patience = Deadline(time.time() + 2 * CLOSING_SECONDS)
     while not core.lock(file, wait=False):
+        if host := core.server_host():
+            raise Problem(f"the server runs on {host}, which shares this home")
         if not patience.left() or core.ask_server({"do": "status"}):
             raise Problem("the server is already running")
         time.sleep(0.02)
+    core.sign_lock(file)
     return file
 
 
@@ -2060,6 +2099,7 @@ class Server:
 
     def _stop_listening(self) -> None:
         self._leaving.acquire()  # for good: a second caller waits here for the end of the process
+        core.sign_lock(self._server_lock)  # a Mac's name changes with its network
         if identity_of(SOCKET) == self._socket_id:
             core.remove(SOCKET)
 
@@ -2196,6 +2236,10 @@ def server_connection() -> Any:
         return connection
     if core.ask_server({"do": "status"}):
         raise Problem(f"the running server is in another container. To end it: python3 {core.SERVER_SCRIPT} stop")
+    if host := core.server_host():
+        raise Problem(
+            f"the server runs on {host}, which shares this home. Give each computer its own CLAUDE_CONFIG_DIR"
+        )
     raise Problem(f"the server did not start: run python3 {core.SERVER_SCRIPT} to see why")
 
 
@@ -2257,6 +2301,10 @@ def checks(settings: Settings) -> dict[str, Callable[[], str]]:
     return {"Buttons": lambda: check_page(settings)}
 
 
+def enable_autostart() -> str:
+    return bot_class().enable_autostart()
+
+
 def connect_app(options: Json) -> None:
     bot_class().setup_app(options)
 
@@ -2304,7 +2352,8 @@ def serve_in_foreground() -> NoReturn:
 
 def print_status(order: str) -> None:
     if not (status := core.ask_server({"do": order})):
-        print("Not running. The hook starts the server when it is needed.")
+        host = core.server_host()
+        print(f"Running on {host}." if host else "Not running. The hook starts the server when it is needed.")
     elif order == "stop":
         print(f"Stopped: pid {status['pid']}, {status['waiting']} waiting")
     else:
@@ -2320,6 +2369,7 @@ def main(arguments: list[str]) -> int:
         "": serve_in_foreground,
         "status": functools.partial(print_status, "status"),
         "stop": functools.partial(print_status, "stop"),
+        "--at-login": lambda: bot_class().start_at_login(),
         "--on-demand": serve_on_demand,  # not for users
     }
     if not (command := commands.get(" ".join(arguments))):

@@ -501,6 +501,7 @@ SETTINGS: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "FEISHU_MESSAGE_FORMAT": ("card", one_of("card", "text")),
     "NOTIFY_LANG": ("zh", one_of("zh", "en")),
     "NOTIFY_DELAY": (60, parse_seconds),
+    "NOTIFY_KEEP_AWAKE": (3600, parse_seconds),
     "STOP_NOTIFY_AFTER": (60, parse_seconds_or_off),
     "STOP_MESSAGE_MAX_LENGTH": (5000, whole_number(1)),
     "STOP_THINKING_MAX_LENGTH": (5000, whole_number(0)),
@@ -856,6 +857,7 @@ def current_project() -> Path:
 STATE = Path(STATE_DIR)
 MARKS = STATE / "marks"  # a file for each thing that must happen only once
 MAX_MARKS = 2000
+SERVER_LOCK = STATE / "server.lock"
 MUTE_FILE = STATE / "muted-until"
 DEFAULT_MUTE = "2h"
 
@@ -944,6 +946,28 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     except OSError as error:
         remove(temporary)
         raise Problem(f"{path} cannot be written: {error.strerror}") from None
+
+
+def host_name() -> str:
+    return _socket.gethostname().split(".")[0]
+
+
+def sign_lock(file: IO[bytes]) -> None:
+    """So that whoever finds it taken can say by whom."""
+    with contextlib.suppress(OSError):
+        file.truncate(0)
+        os.write(file.fileno(), encode({"host": host_name(), "profile": CLAUDE_DIR}))
+
+
+def server_host() -> str:
+    """Another computer that shares this home and runs its server, or ""."""
+    host = string(read_state(SERVER_LOCK).get("host"))
+    if host in ("", host_name()):
+        return ""
+    with contextlib.suppress(OSError), open_private(SERVER_LOCK, "ab") as file:
+        if not lock(file, wait=False):
+            return host
+    return ""
 
 
 def claim_once(name: str, within: float = DAY, when: float | None = None) -> bool:
@@ -2994,6 +3018,10 @@ WORDING = {
     "reply_hint": ("回复这条消息即可继续", "Reply to this message to go on"),
     "sample": ("这只是示例，背后没有会话可以回复。", "Only a sample: there is no session to reply to."),
     "pick_up": ("回到电脑前继续：{}", "To pick this up at the desk: {}"),
+    "bot_elsewhere": (
+        "机器人正在 {} 上运行，所以这个会话不能在聊天里批准或回复",
+        "The bot runs on {}, so this session takes no approval or reply from the chat",
+    ),
     "took": ("用时 {}", "Took {}"),
     "background": ("仍在后台运行：{}", "Still running in the background: {}"),
     "late": ("[迟到] ", "[Late] "),
@@ -4296,12 +4324,6 @@ class Plan(NamedTuple):
     transcript_lags: bool = False
 
 
-def host_name() -> str:
-    import socket
-
-    return socket.gethostname().split(".")[0]
-
-
 def resume_command(session: str, folder: str = "") -> str:
     """Claude Code finds a session from any folder, but only in its own profile."""
     import shlex
@@ -4772,6 +4794,8 @@ def work(envelope: Json) -> None:
 
         # Its hook ignores SIGTERM, and we inherit that. Only the one from Claude Code's exit should be ignored.
         signal.signal(signal.SIGTERM, lambda *_: time.time() > event.fired + 2 and sys.exit())
+    if event.settings.app and (host := server_host()):
+        event = event._replace(remarks=(say(event.settings.lang, "bot_elsewhere", host),))
     outbox = Outbox()
     if (card := prepare_card(event)) and card.hold():
         outbox.add(card.entry)
@@ -4852,6 +4876,8 @@ class Companion(Protocol):
 
     def write_launcher(self) -> None: ...
 
+    def enable_autostart(self) -> str: ...
+
     def connect_app(self, options: Json) -> None: ...
 
     def list_sessions(self, settings: Settings) -> str: ...
@@ -4894,11 +4920,11 @@ def lasting_python() -> str:
     return sys.executable
 
 
-def shell_command(*arguments: str) -> str:
+def shell_command(*arguments: str, script: str = SCRIPT) -> str:
     """If this Python goes, the one on PATH takes over. Exit code 1 is shown in Claude Code; 2 would make it go on."""
     import shlex
 
-    attempts = [shlex.join([*python_command(SCRIPT, python), *arguments]) for python in (lasting_python(), "python3")]
+    attempts = [shlex.join([*python_command(script, python), *arguments]) for python in (lasting_python(), "python3")]
     return " || ".join([*attempts, "exit 1"])
 
 
@@ -5015,7 +5041,34 @@ def install_hooks(in_settings: bool) -> None:
     commands.write_launcher()
 
 
-def install(settings: bool, **connection: Any) -> int:
+def has_keyboard() -> bool:
+    return os.isatty(0)
+
+
+def autostart_name() -> str:
+    return "claude-notify" if is_default_profile() else f"claude-notify-{digest(CLAUDE_DIR)[:8]}"
+
+
+def autostart_files() -> list[Path]:
+    """The service manager's file, then any link that enables it."""
+    if sys.platform == "darwin":
+        return [Path.home() / "Library" / "LaunchAgents" / f"{autostart_name()}.plist"]
+    units = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd", "user")
+    return [folder / f"{autostart_name()}.service" for folder in (units, units / "default.target.wants")]
+
+
+def has_autostart() -> bool:
+    return all(path.exists() for path in autostart_files())
+
+
+def disable_autostart() -> None:
+    if has_autostart():
+        print("The bot no longer starts at login.")
+    for path in autostart_files():
+        path.unlink(missing_ok=True)
+
+
+def install(settings: bool, autostart: bool | None, **connection: Any) -> int:
     import compileall
 
     if connection["webhook"] is not None:
@@ -5024,8 +5077,12 @@ def install(settings: bool, **connection: Any) -> int:
     install_hooks(settings)
     for script in [Path(SCRIPT), Path(SERVER_SCRIPT), *Path(SCRIPT).parent.glob("claude_notify_bot/**/*.py")]:
         compileall.compile_file(script, quiet=2)  # only a head start for the first hook
+    if autostart is False:
+        disable_autostart()
+    elif autostart or has_autostart():  # its command names this Python
+        print(f"The bot starts at login, through {companion().enable_autostart()}.")
     is_connected = Settings(HOME).destination
-    if any(connection.values()) or (not is_connected and os.isatty(0)):
+    if any(connection.values()) or (not is_connected and has_keyboard()):
         return setup(**connection)
     if not is_connected:
         print(f"Next, connect Feishu: {our_command('setup')}, with --app or --webhook URL")
@@ -5045,6 +5102,7 @@ def uninstall() -> int:
         print(f"The plugin was removed from {PLUGIN}.")
     if is_our_launcher():
         LAUNCHER.unlink()
+    disable_autostart()
     ask_server({"do": "stop"})  # it would go on taking replies
     if register({}):
         print(f"Hooks were removed from {CLAUDE_SETTINGS}.")
@@ -5138,7 +5196,7 @@ def setup_app(secret: str | None, options: Json) -> None:
             f"setup --app needs {NEEDS_SERVER}. For cards alone, "
             f"put FEISHU_APP_ID, FEISHU_APP_SECRET and FEISHU_OWNER_ID in {HOME / '.env'}"
         )
-    if options.get("app_id") and not secret and os.isatty(0):
+    if options.get("app_id") and not secret and has_keyboard():
         secret = getpass.getpass("App Secret: ")
     companion().connect_app({**options, "secret": secret})
 
@@ -5152,7 +5210,7 @@ def connect(webhook: str | None = None, secret: str | None = None, **app_options
         setup_app(secret, app_options)
     elif webhook is not None or secret is not None:
         setup_webhook(webhook, secret)
-    elif not os.isatty(0):
+    elif not has_keyboard():
         raise Problem(f"Say what to connect: {our_command('setup', '--app')}, or --webhook URL")
     elif connection := ask_connection():
         return connect(**connection)
@@ -5163,7 +5221,7 @@ def connect(webhook: str | None = None, secret: str | None = None, **app_options
 
 
 def offer_thinking() -> None:
-    if not os.isatty(0) or "showThinkingSummaries" in read_state(CLAUDE_SETTINGS):
+    if not has_keyboard() or "showThinkingSummaries" in read_state(CLAUDE_SETTINGS):
         return
     print("Cards can show Claude's thinking if Claude Code asks for it. The terminal then shows it too.")
     if input(f"Set showThinkingSummaries in {CLAUDE_SETTINGS}? [y/N] ").strip().lower() in ("y", "yes"):
@@ -5437,6 +5495,7 @@ def argument_parser() -> ArgumentParser:
             command.add_argument("--secret", help="that app's secret, or that bot's signing secret")
         if function is install:
             command.add_argument("--settings", action="store_true", help="keep the hooks in settings.json")
+            command.add_argument("--autostart", action=argparse.BooleanOptionalAction, help="start the bot at login")
         if function is mute:
             command.add_argument("length", nargs="?", default=DEFAULT_MUTE, help="such as 30m, 2h (the default) or 1d")
     return parser

@@ -20,6 +20,7 @@ usage: ./install.sh                                  install or upgrade
        ./install.sh --app                            and create a Feishu app from one link
        ./install.sh --webhook URL [--secret SECRET]  or use a group's custom bot
        ./install.sh --settings                       keep the hooks in settings.json, not in the plugin
+       ./install.sh --autostart, --no-autostart      start the bot at login, or no longer
        ./install.sh --uninstall                      remove the plugin, the hooks and the program
 For an app that you made (--app-id, --owner) or a second one (--new), see docs/setup.md."""
 

@@ -22,6 +22,7 @@ from claude_notify import (
     open_clients,
     string,
 )
+from claude_notify_bot.autostart import check_autostart, enable_autostart, start_at_login
 from claude_notify_bot.cards.answer import with_continue_button, with_file_buttons
 from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
@@ -35,6 +36,7 @@ from claude_notify_bot.commands.message import CHOICES, Choices, Services
 from claude_notify_bot.commands.mode import takes_mode
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.feishu.files import FILE_SECONDS, FILES, was_sent_to
+from claude_notify_bot.listener import Listeners
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.questions import Questions
 from claude_notify_bot.sessions import MAX_SESSIONS, RECORDS
@@ -55,6 +57,7 @@ class Bot:
             outbox, requests, self._sessions, self._courier, Choices(outbox), Topics(), deque(maxlen=MAX_RECALLABLE)
         )
         self._chats: dict[tuple[str, str], Chat] = {}
+        self._listeners = Listeners()
         self._is_leaving = False
         self._lock = threading.Lock()
 
@@ -64,6 +67,8 @@ class Bot:
             is_new = (app.url, app.app_id) not in self._chats
             if self._is_leaving:
                 raise Problem("The server has stopped. Try again")
+            if holder := self._listeners.other_holder(app):
+                raise Problem(core.say("en", "bot_elsewhere", holder))
             if is_new:
                 self._chats[app.url, app.app_id] = Chat(app, self._services)
             chat = self._chats[app.url, app.app_id]
@@ -82,11 +87,17 @@ class Bot:
             self._questions.apps[core.fingerprint(app)] = app
             self._chat_for(app, Owner(app, settings))
 
+    def listens_to(self, app: Destination) -> bool:
+        return (app.url, app.app_id) in self._chats
+
     # Events, and their cards.
 
     def note_event(self, event: HookEvent, umask: int) -> HookEvent:
         """Returns the event with what only the bot knows about it."""
-        event = event._replace(takes_replies=bool(event.settings.app))
+        app = event.settings.app
+        if app and not self.listens_to(app) and (holder := self._listeners.other_holder(app)):
+            return event._replace(remarks=(core.say(event.settings.lang, "bot_elsewhere", holder),))
+        event = event._replace(takes_replies=bool(app))
         if not event.session:
             return event
         session = self._sessions.note_event(event, umask)
@@ -200,7 +211,7 @@ class Bot:
         return any(session.has_work for session in self._sessions.all())
 
     def is_needed(self) -> bool:
-        return self.has_replies() or bool(self._courier.runs())
+        return self.has_replies() or bool(self._chats or self._courier.runs())
 
     def tidy(self) -> None:
         for run in self._courier.runs():
@@ -209,7 +220,7 @@ class Bot:
         self._courier.watch_modes()
         with self._lock:
             for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
-                self._chats.pop(key).close()
+                self._close(self._chats.pop(key))
         core.prune(FILES, FILE_SECONDS, 2000)
         core.prune(BOOKS, core.CARD_SECONDS, MAX_BOOKS)
         core.prune(CHOICES, core.DAY, 100)
@@ -224,7 +235,11 @@ class Bot:
         self._is_leaving = True
         with self._lock:
             for chat in self._chats.values():
-                chat.close()
+                self._close(chat)
+
+    def _close(self, chat: Chat) -> None:
+        chat.close()
+        self._listeners.release(chat.link.app)
 
     def leave(self) -> None:
         for run in self._courier.runs():
@@ -256,4 +271,16 @@ class Bot:
 
     @staticmethod
     def checks(settings: Settings) -> dict[str, Callable[[], str]]:
-        return {"Buttons": lambda: check_chat(settings), "Sessions": lambda: check_sessions(settings)}
+        return {
+            "Buttons": lambda: check_chat(settings),
+            "Sessions": lambda: check_sessions(settings),
+            "Autostart": check_autostart,
+        }
+
+    @staticmethod
+    def enable_autostart() -> str:
+        return enable_autostart()
+
+    @staticmethod
+    def start_at_login() -> None:
+        start_at_login()

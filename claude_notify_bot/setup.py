@@ -7,6 +7,7 @@ import re
 import claude_notify as core
 from callback_server import answers_to, order_for, server_connection
 from claude_notify import Destination, Json, Problem, Settings, open_clients, string
+from claude_notify_bot.autostart import offer_autostart
 from claude_notify_bot.cards.status import stranger_row
 from claude_notify_bot.chat import heard_file
 from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, SCOPES_NEEDED, register_app
@@ -104,7 +105,6 @@ def setup_app(options: Json) -> None:
     if not isinstance(token := core.app_token(app), str):
         raise Problem(token.detail)
     app = try_and_save(app, settings)
-    core.claim_once(core.LAST_CARD)
     settings = Settings(core.HOME)
     if settings.destination == app:
         next(answers_to("connect", settings, is_new_app=True))
@@ -115,6 +115,7 @@ def setup_app(options: Json) -> None:
     )
     if existing:
         add_scopes(app, settings)
+    offer_autostart()
 
 
 def check_sessions(settings: Settings) -> str:

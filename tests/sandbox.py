@@ -229,7 +229,7 @@ class Sandbox:
         lines = ["unset $(env | sed -n 's/=.*//p' | grep -iE '_proxy|^claude|^anthropic|^disable')"]
         lines += [f"export {name}={shlex.quote(value)}" for name, value in login_has.items()]
         (self.home / ".profile").write_text("\n".join([*lines, more]) + "\n")
-        self.fire(self.event("SessionEnd", session_id=""))
+        assert self.server("--at-login").returncode == 0
 
     def requests_wait(self, count=1):
         until(lambda: self.status().get("waiting") == count and len(self.outbox) >= count)

@@ -61,8 +61,20 @@ LAYERS = [
     {"callback_server"},
     {"wording"},
     {"claude", "feishu", "git"},
-    {"owner", "reply", "session", "sessions", "stopping", "questions", "topics", "world", "courier", "cards"},
-    {"__init__", "chat", "inbox", "commands", "setup", "trial"},
+    {
+        "listener",
+        "owner",
+        "reply",
+        "session",
+        "sessions",
+        "stopping",
+        "questions",
+        "topics",
+        "world",
+        "courier",
+        "cards",
+    },
+    {"__init__", "chat", "inbox", "commands", "setup", "trial", "autostart"},
 ]
 SOURCES = [*(REPOSITORY / name for name in MODULES), *sorted((REPOSITORY / BOT).rglob("*.py"))]
 
