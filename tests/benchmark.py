@@ -1,13 +1,15 @@
 """Times what a user waits for, in multiples of `python3 -c pass` measured in turn with it.
 
-    python3 tests/benchmark.py [--runs N] [hook] [tls] [page] [chat] [commands] [text]
+    python3 tests/benchmark.py [--runs N] [PART ...]
 
+The parts are hook, tls, page, chat, replies, commands, files, sessions, status and text.
 It installs into a throw-away HOME, with the interpreter that runs it, and talks to stand-ins on loopback.
 The inputs are drawn anew on each run. `tls` needs openssl.
 See also benchmark_load.py and benchmark_client.py.
 """
 
 import argparse
+import base64
 import json
 import random
 import shutil
@@ -17,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from browser import Browser
@@ -42,6 +45,13 @@ def steps(calls, result_bytes=6000, written_words=0):
             yield assistant(thinking(prose(40 + written_words)), prose(12 + written_words))
         yield assistant(tool("Bash", f"call{call}", command="pytest -q " + prose(written_words)))
         yield result(f"call{call}", "x = load('a')\n" * (rng.randrange(2 * result_bytes) // 15))
+
+
+class Reactions(dict):
+    """In place of the stand-in's list: when each message got its reaction."""
+
+    def append(self, message_id):
+        self[message_id] = time.perf_counter()
 
 
 class Bench:
@@ -106,31 +116,6 @@ class Bench:
         until(lambda: not self.box.outbox)  # keeps the change to this card apart from the next measurement
         return {"card": to_card, "click to decision": to_exit}
 
-    def say(self, content, to=None, **fields):
-        """The time until our first answer to a message."""
-        self._cards = len(self.feishu.messages)
-        self.feishu.link()
-        self._started = time.perf_counter()
-        self.feishu.say(content, to, **fields)
-        to_answer = self.until_card()
-        self.box.settle()
-        return to_answer
-
-    def reply(self, card, content="go", **fields):
-        to_receipt = self.say(content, card, **fields)
-        until(lambda: len(self.feishu.messages) > self._cards + 1)
-        self.box.settle()
-        return {"receipt": to_receipt}
-
-    def turn_page(self, card, label):
-        action = self.feishu.action(card, label)
-        link, acks = self.feishu.link(), len(self.feishu.link().acks)
-        started = time.perf_counter()
-        self.feishu.press(card, action)
-        while len(link.acks) == acks:
-            time.sleep(0.0002)
-        return {"page": time.perf_counter() - started}
-
     def report(self, name, measure):
         measure()  # so that the server is up, unless the measurement stops it
         rows = []
@@ -152,6 +137,104 @@ class Bench:
         for name, words in (("3 KB", 330), ("30 KB", 3300), ("1 MB", 110_000)):
             write = self.box.request("Write", file_path="/a", content=prose(words).replace(" the ", "\n"))
             self.report(f"Permission, {where}, {name} Write", lambda write=write: self.approve(write))
+
+
+class ChatBench(Bench):
+    """With the stand-in `claude`. Each measurement checks that it got the answer it is named after."""
+
+    def __init__(self, box, app, runs):
+        box.use_client(REPOSITORY / "tests" / "fake_claude.py")
+        app.reactions = Reactions()
+        super().__init__(box, app, runs)
+
+    def first_card(self):
+        """Of a session that no terminal has open."""
+        self.box.fire({**self.turn(), "permission_mode": "default"}, HEADLESS)
+        return self.feishu.wait()
+
+    def open_terminal(self):
+        """Its session becomes the one that unquoted words go to."""
+        mod, count = Mod(self.box, "terminal"), len(self.feishu.cards)
+        self.begin_session(mod.session, 50_000)
+        mod.end_turn("Shall I go on?")
+        self.answer("/mode", "is in manual mode", self.feishu.wait(count + 1))
+        return mod
+
+    def say(self, content, to=None, **fields):
+        self._cards = len(self.feishu.messages)
+        self.feishu.link()
+        self._started = time.perf_counter()
+        return self.feishu.say(content, to, **fields)
+
+    def answer(self, command, expected, to=None):
+        self.say(command, to)
+        to_answer, answer = self.until_card(), self.feishu.messages[self._cards]
+        assert expected in json.dumps(answer, ensure_ascii=False), answer.text
+        self.box.settle()
+        return {"answer": to_answer}
+
+    def until_reaction(self, message_id):
+        return until(lambda: self.feishu.reactions.get(message_id)) - self._started
+
+    def finish_run(self):
+        """The turn has been held, since a reply that is answered at once gets no receipt."""
+        count, release = len(self.feishu.cards), self.box.home / "go"
+        release.touch()
+        assert "Did: HOLD" in self.feishu.wait(count + 1).text
+        release.unlink()
+        self.box.settle()
+
+    def reply_to_run(self, content="HOLD", to=None, **fields):
+        to_receipt = self.until_reaction(self.say(content, to, **fields))
+        self.finish_run()
+        return {"receipt": to_receipt}
+
+    def new_run(self, card):
+        times = {"receipt": self.answer("/new HOLD", "Sent to", card)["answer"]}
+        self.finish_run()
+        return times
+
+    def reply_to_terminal(self, mod, is_working=False):
+        if is_working:
+            mod.begin_turn()
+        to_receipt = self.until_reaction(self.say("go"))
+        mod.end_turn()
+        self.box.settle()
+        return {"receipt": to_receipt}
+
+    def change_mode(self):
+        self.answer("/mode default", "is now in manual mode")
+        return self.answer("/mode acceptEdits", "is now in accept edits")
+
+    def enter_plan_mode(self, mod):
+        mod.mode = "default"
+        mod.report(about="mode")
+        return self.answer("/mode plan", "is now in plan mode")
+
+    def fetch(self, path, kind):
+        times = self.answer(f"/file {path.name}", f"{kind}_key")
+        _, (_, uploaded) = self.feishu.uploads.popitem()
+        assert uploaded == path.read_bytes()
+        return times
+
+    def redraw(self, card, label):
+        """A button that is answered with a card in place of its own."""
+        action = self.feishu.action(card, label)
+        link, acks = self.feishu.link(), len(self.feishu.link().acks)
+        started = time.perf_counter()
+        acknowledgement = self.feishu.press(card, action)
+        while len(link.acks) == acks and time.perf_counter() < started + 30:
+            time.sleep(0.0002)
+        to_card = time.perf_counter() - started
+        assert "card" in json.loads(base64.b64decode(acknowledgement()["data"]))
+        return {"card": to_card}
+
+    def report_answer(self, name, command, expected, to=None):
+        self.report(name, partial(self.answer, command, expected, to))
+
+    def begin_session(self, name, size):
+        self.box.transcript = self.box.transcript.with_name(f"{name}.jsonl")
+        self.history(size)
 
 
 def time_hook(box, runs):
@@ -220,42 +303,91 @@ def time_chat(box, runs):
         bench.report_requests("chat")
 
 
-def time_commands(box, runs):
-    box.use_client(REPOSITORY / "tests" / "fake_claude.py")
-    subprocess.run(["git", "init", "-q"], cwd=box.project, env=box.env, check=True)
+def time_replies(box, runs):
     with FeishuApp() as app:
-        bench = Bench(box, app, runs)
-        box.fire(bench.turn(), HEADLESS)
-        card = app.wait()
-        bench.report("Reply to a run of ours", lambda: bench.reply(card))
-        bench.report("/new", lambda: bench.reply(card, "/new go"))
+        bench = ChatBench(box, app, runs)
+        card = bench.first_card()
+        bench.report("Reply to a run of ours", partial(bench.reply_to_run, to=card))
+        bench.report("Unquoted reply to a run of ours", bench.reply_to_run)
+        post = {"content": [[{"tag": "text", "text": "HOLD"}, {"tag": "img", "image_key": "i"}]]}
         for name, size in (("2 MB", 2_000_000), ("20 MB", 20_000_000)):
             app.files["i"] = ("image", rng.randbytes(size))
-            picture = {"content": {"image_key": "i"}, "message_type": "image"}
-            bench.report(f"Reply with a picture of {name}", lambda picture=picture: bench.reply(card, **picture))
-        for command in ("/help", "/unmute", "/stop"):
-            bench.report(command, lambda command=command: {"answer": bench.say(command)})
+            with_picture = partial(bench.reply_to_run, post, card, message_type="post")
+            bench.report(f"Reply with words and a picture of {name}", with_picture)
+            assert "Attached: " in box.runs[-1]["prompt"]
+        bench.report("/new", partial(bench.new_run, card))
+        mod = bench.open_terminal()
+        bench.report("Unquoted reply to a terminal", partial(bench.reply_to_terminal, mod))
+        bench.report("Unquoted reply into a terminal's running turn", partial(bench.reply_to_terminal, mod, True))
+
+
+def time_commands(box, runs):
+    subprocess.run(["git", "init", "-q"], cwd=box.project, env=box.env, check=True)
+    with FeishuApp() as app:
+        bench = ChatBench(box, app, runs)
+        card = bench.first_card()
+        for command, expected in (
+            ("/help", "Just type"),
+            ("/unmute", "Cards are on"),
+            ("/stop", "No session is working"),
+        ):
+            bench.report_answer(command, command, expected)
         for name, words in (("10 KB", 1100), ("100 KB", 11_000)):
             (box.project / "new.txt").write_text(prose(words).replace(" the ", "\n"))
-            bench.report(f"/diff of {name}", lambda: {"answer": bench.say("/diff", card)})
+            bench.report_answer(f"/diff of {name}", "/diff", "new.txt", card)
+        bench.report_answer("/mode, to show it", "/mode", "is in manual mode")
+        bench.report("/mode, to change a run's", bench.change_mode)
+        bench.report("/mode plan, in a terminal", partial(bench.enter_plan_mode, bench.open_terminal()))
         for name, words in (("100 KB", 11_000), ("1 MB", 110_000)):
             count = len(app.cards)
             box.ask(box.request("Write", file_path="/a", content=prose(words)))
-            request = app.wait(count + 1)
-            bench.report(f"A page of a {name} request", lambda request=request: bench.turn_page(request, "Next page"))
-        box.kill()
-        mods = []
-        for count in (4, 40):
-            for number in range(len(mods), count):
-                mods.append(mod := Mod(box, f"s{number}"))
-                box.transcript = box.transcript.with_name(f"s{number}.jsonl")
-                bench.history(500_000)
+            bench.report(f"A page of a {name} request", partial(bench.redraw, app.wait(count + 1), "Next page"))
+
+
+def time_files(box, runs):
+    """Until the message that holds the file. Text is searched for secrets first."""
+    text = prose(150_000).replace(" the ", "\n").encode()
+    files = [
+        ("1 KB of text", "small.txt", "file", text[:1000]),
+        ("1 MB of text", "large.txt", "file", text[:1_000_000]),
+        ("a 10 MB picture", "chart.png", "image", b"\x89PNG\r\n\x1a\n\0" + rng.randbytes(10_000_000)),
+        ("a 30 MB archive", "build.zip", "file", b"PK\3\4\0" + rng.randbytes(30_000_000)),
+    ]
+    with FeishuApp() as app:
+        bench = ChatBench(box, app, runs)
+        bench.first_card()
+        for name, file_name, kind, content in files:
+            (path := box.project / file_name).write_bytes(content)
+            bench.report(f"/file, {name}", partial(bench.fetch, path, kind))
+
+
+def time_sessions(box, runs):
+    with FeishuApp() as app:
+        bench = ChatBench(box, app, runs)
+        for known, count in ((0, 4), (4, 200)):
+            for number in range(known, count):
+                bench.begin_session(f"closed{number}", 500_000)
+                box.fire({**box.turn("Done."), "session_id": f"closed{number}"}, HEADLESS, wait=False)
+                box.close_finished()
+            box.settle()
+            until(lambda count=count: len(list((box.folder / "state" / "sessions").glob("[!.]*"))) == count)
+            bench.report_answer(f"/sessions with {count} records", "/sessions", f"closed{count - 1}")
+
+
+def time_status(box, runs):
+    with FeishuApp() as app:
+        bench = ChatBench(box, app, runs)
+        for known, count in ((0, 4), (4, 40)):
+            for number in range(known, count):
+                mod = Mod(box, f"s{number}")
+                bench.begin_session(mod.session, 500_000)
                 mod.end_turn(rng.choice(["Done.", "Shall I go on?"]))
                 if number % 2:
                     append(box.transcript, user("go"), *steps(5), assistant(tool("Bash", command="make")))
                     mod.begin_turn()
             box.settle()
-            bench.report(f"/status with {count} sessions", lambda: {"answer": bench.say("/status")})
+            bench.report_answer(f"/status with {count} sessions", "/status", "Refresh")
+            bench.report(f"Its Refresh, with {count} sessions", partial(bench.redraw, app.ask("/status"), "Refresh"))
 
 
 def time_text(box, runs):
@@ -264,7 +396,8 @@ def time_text(box, runs):
 
 if __name__ == "__main__":
     parts = {"hook": time_hook, "tls": time_tls, "page": time_page, "chat": time_chat}
-    parts.update(commands=time_commands, text=time_text)
+    parts.update(replies=time_replies, commands=time_commands, files=time_files)
+    parts.update(sessions=time_sessions, status=time_status, text=time_text)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=21)
     parser.add_argument("parts", nargs="*", metavar="PART", choices=[[], *parts])
