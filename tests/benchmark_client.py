@@ -53,7 +53,8 @@ def time_replies(client, app):
         for _ in range(RUNS):
             count, started = len(app.cards), time.perf_counter()
             app.say(words, card)
-            app.wait(count + 1)
+            assert "Done." in app.wait(count + 1).text
+            assert client.model.arrivals[-1] > started
             times.append(client.model.arrivals[-1] - started)
             answers.append(app.arrivals[-1] - client.model.arrivals[-1])
             time.sleep(1)
@@ -62,7 +63,7 @@ def time_replies(client, app):
     times = []
     for _ in range(RUNS):
         client.model.script.append(bash("sleep 50"))
-        app.say("work", card)
+        app.tell("work", card)
         time.sleep(4)
         started = time.perf_counter()
         assert app.ask("/stop").text.startswith("已停止")

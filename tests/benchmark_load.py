@@ -63,8 +63,11 @@ def waiting(box, app):
     append(box.transcript, user("go"))
     for number in range(200):
         box.ask(box.request(command=f"job {number}"), desk.env)
+        if number % 10 == 9:  # all at once, they would starve the server, and some would give up on it
+            box.requests_wait(number + 1)
     app.wait(200, 120)
     report(box, "200 waiting requests")
+    assert box.status()["waiting"] == 200, box.log
 
 
 def idle(box, app):
@@ -88,7 +91,7 @@ def one_event(box, app, rng):
         app.click(card, rng.choice(["Approve", "Deny"]))
         hook.wait()
     elif kind == 1:
-        app.say(rng.choice(["/status", "/help", "/stop", "hello"]))
+        app.say(rng.choice(["/status", "/help", "/stop", "/sessions", "/mode", "hello"]))
     else:
         events = [
             box.turn(rng.choice(["Done.", "Shall I go on?", "word " * 2000 + "\n\nShall I go on?"])),
