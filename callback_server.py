@@ -26,7 +26,6 @@ import json
 import marshal
 import os
 import re
-import resource
 import secrets
 import signal
 import socket
@@ -1508,7 +1507,8 @@ class PageHandler(BaseHTTPRequestHandler):
 class PageServer(socketserver.ThreadingTCPServer):
     """Not http.server's own, which waits for a reverse DNS look-up before it listens."""
 
-    daemon_threads = allow_reuse_address = True
+    daemon_threads = True
+    allow_reuse_address = sys.platform != "win32"  # where it would let another program take the port over
     request_queue_size = 512
 
     def __init__(self, host: str, port: int, requests: Requests) -> None:
@@ -2012,6 +2012,43 @@ def take_server_lock() -> IO[bytes]:
     return file
 
 
+def allow_many_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts at 256
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+
+class Door:
+    """A socket that only this user gets through. `core.open_connection` is its other side."""
+
+    def __init__(self) -> None:
+        self.socket = socket.socket(core.socket_family())
+        self._theirs, self._ours = secrets.token_hex(16).encode(), secrets.token_hex(16).encode()
+        os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
+        core.remove(SOCKET)
+        os.umask(0o077)
+        if sys.platform == "win32":
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+            self.socket.bind(("127.0.0.1", 0))
+            self.socket.listen(512)
+            core.write_atomically(SOCKET, b"%d %s %s" % (self.socket.getsockname()[1], self._theirs, self._ours))
+        else:
+            self.socket.bind(core.SOCKET_NAME)
+            SOCKET.chmod(0o600)
+            self.socket.listen(512)
+
+    def admits(self, connection: socket.socket, reader: IO[bytes]) -> bool:
+        if sys.platform == "win32":
+            if not hmac.compare_digest(reader.read(len(self._theirs)), self._theirs):
+                return False
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(self._ours)
+        return True
+
+
 class Server:
     """The socket, and when to leave. However it ends, the next one comes back from what is on disk."""
 
@@ -2022,32 +2059,26 @@ class Server:
         self._leaving = threading.Lock()
         self._server_lock = take_server_lock()
         self._listener = self._listen()
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # macOS starts at 256
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+        allow_many_files()
         sys.setswitchinterval(0.001)  # so that one session's long text does not slow the others
 
-    def _listen(self) -> socket.socket:
-        os.chdir(core.STATE)  # a socket's path may have only about 100 bytes
-        core.remove(SOCKET)
-        listener = socket.socket(socket.AF_UNIX)
-        os.umask(0o077)
-        listener.bind(core.SOCKET_NAME)
-        SOCKET.chmod(0o600)
-        listener.listen(512)
+    def _listen(self) -> Door:
+        door = Door()
         self._socket_id, self._lock_id = identity_of(SOCKET), identity_of(SERVER_LOCK)
-        return listener
+        return door
 
-    def _accept(self, listener: socket.socket) -> None:
-        while listener is self._listener:
+    def _accept(self, door: Door) -> None:
+        while door is self._listener:
             try:
-                start_thread(self._serve, listener.accept()[0])
+                start_thread(self._serve, door, door.socket.accept()[0])
             except OSError:  # out of descriptors for now
                 time.sleep(0.1)
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, door: Door, connection: socket.socket) -> None:
         connection.settimeout(core.START_SECONDS)
         with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError, EOFError):
+            if not door.admits(connection, reader):
+                return
             peer, header = Peer(connection, reader), core.parse_object(reader.readline(MAX_MESSAGE_BYTES))
             if not header or self._leaving.locked():
                 return
@@ -2195,7 +2226,8 @@ def find_program(name: str, environment: Mapping[str, str]) -> str:
     import shutil
 
     folders = filter(os.path.isabs, environment.get("PATH", os.defpath).split(os.pathsep))
-    return shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders)) or ""
+    program = shutil.which(os.path.expanduser(name), path=os.pathsep.join(folders)) or ""
+    return program if os.path.isabs(program) else ""  # Windows looks in the current folder first
 
 
 def claude_program(command: str, environment: Mapping[str, str]) -> list[str]:
@@ -2205,7 +2237,7 @@ def claude_program(command: str, environment: Mapping[str, str]) -> list[str]:
     if program := find_program(command, environment):
         return [program]
     with contextlib.suppress(ValueError):
-        name, *arguments = shlex.split(command)
+        name, *arguments = shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
         if program := find_program(name, environment):
             return [program, *arguments]
     return []
@@ -2235,12 +2267,13 @@ def server_connection() -> Any:
     if core.forward(envelope, may_start=True) == b"done" and (connection := core.connect_to_server()):
         return connection
     if core.ask_server({"do": "status"}):
-        raise Problem(f"the running server is in another container. To end it: python3 {core.SERVER_SCRIPT} stop")
+        stop = core.python_to_paste(core.SERVER_SCRIPT, "stop")
+        raise Problem(f"the running server is in another container. To end it: {stop}")
     if host := core.server_host():
         raise Problem(
             f"the server runs on {host}, which shares this home. Give each computer its own CLAUDE_CONFIG_DIR"
         )
-    raise Problem(f"the server did not start: run python3 {core.SERVER_SCRIPT} to see why")
+    raise Problem(f"the server did not start: run {core.python_to_paste(core.SERVER_SCRIPT)} to see why")
 
 
 def answers_to(name: str, settings: Settings, **fields: object) -> Iterator[Json]:
@@ -2275,7 +2308,7 @@ def write_launcher() -> None:
     import shlex
     import shutil
 
-    is_on_path = core.LAUNCHER.parent in map(Path, os.get_exec_path())
+    is_on_path = sys.platform != "win32" and core.LAUNCHER.parent in map(Path, os.get_exec_path())
     is_taken = os.path.lexists(core.LAUNCHER) or shutil.which(core.LAUNCHER.name)
     if core.INSTALLED_BY_PIP or not is_on_path or (is_taken and not core.is_our_launcher()):
         return

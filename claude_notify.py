@@ -4,26 +4,27 @@
 With no arguments it reads one hook event from stdin; `--help` lists the commands.
 Each section uses only those above it:
 
-     1. Hand-off       pass the event to the server or a worker, before any slow import
-     2. Settings       the environment, .env files and gaap.json
-     3. State          the private files that our processes share
-     4. Transcript     the turn that just ended, and who began it
-     5. Needs input    whether a final message asks for something
-     6. Hook events    an event as data, and the kind of session that fired it
-     7. Watching       whether the user is at the desk, and has answered there
-     8. HTTP           the one way to the network: proxies, certificates, deadlines
-     9. LLM            optional summaries
-    10. Masking        finding secrets, and judging whether hiding one could matter
-    11. Safe text      invisible characters spelled out, Markdown disarmed
-    12. Cards          wording, and a Notice as a card or as text
-    13. Delivery       the log, and one attempt through a webhook or an app
-    14. Outbox         what is owed, on disk, and the senders that retry it
-    15. Request cards  what a permission request would do, as blocks
-    16. Plans          from each event to its Notice, and holding it until it is due
-    17. Worker         plan, hold and send where there is no server
-    18. Set-up         install, setup, demo, mute
-    19. Doctor         checks of each link in the chain
-    20. Main           arguments, and the error boundary
+     1. Systems        processes, locks and the socket, on Linux, macOS and Windows
+     2. Hand-off       pass the event to the server or a worker, before any slow import
+     3. Settings       the environment, .env files and gaap.json
+     4. State          the private files that our processes share
+     5. Transcript     the turn that just ended, and who began it
+     6. Needs input    whether a final message asks for something
+     7. Hook events    an event as data, and the kind of session that fired it
+     8. Watching       whether the user is at the desk, and has answered there
+     9. HTTP           the one way to the network: proxies, certificates, deadlines
+    10. LLM            optional summaries
+    11. Masking        finding secrets, and judging whether hiding one could matter
+    12. Safe text      invisible characters spelled out, Markdown disarmed
+    13. Cards          wording, and a Notice as a card or as text
+    14. Delivery       the log, and one attempt through a webhook or an app
+    15. Outbox         what is owed, on disk, and the senders that retry it
+    16. Request cards  what a permission request would do, as blocks
+    17. Plans          from each event to its Notice, and holding it until it is due
+    18. Worker         plan, hold and send where there is no server
+    19. Set-up         install, setup, demo, mute
+    20. Doctor         checks of each link in the chain
+    21. Main           arguments, and the error boundary
 """
 
 from __future__ import annotations
@@ -37,24 +38,224 @@ import time
 
 __version__ = "0.4.0"
 
-# --- 1. Hand-off ------------------------------------------------------------------------------------------------------
+# --- 1. Systems -------------------------------------------------------------------------------------------------------
 #
-# Claude Code waits for this section, and for nothing below it. docs/development.md describes the socket's protocol.
+# What Linux, macOS and Windows do differently, as far as a hook needs it.
 
-PROTOCOL = 3
 SCRIPT = os.path.abspath(__file__)
 SERVER_SCRIPT = os.path.join(os.path.dirname(SCRIPT), "callback_server.py")
 CLAUDE_DIR = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
 STATE_DIR = os.path.join(CLAUDE_DIR, "claude-notify", "state")
-ALERT_FILE = os.path.join(STATE_DIR, "alert")
-START_LOCK = os.path.join(STATE_DIR, "start.lock")  # held while a server starts, or its files are replaced
-SOCKET_NAME = "server.sock"
-MAX_EVENT_BYTES = 16_000_000
+SOCKET_NAME = "server.sock"  # on Windows a plain file, which holds a port and two passwords
 HAND_OFF_SECONDS = 1  # for the server to take an event that needs no answer
+NO_WINDOW = 0x08000000 if sys.platform == "win32" else 0  # for each process that we start
+# All that the server gets of a session's environment. The second line is for Windows.
+SERVER_VARIABLES = """HOME LD_LIBRARY_PATH TZ
+    SYSTEMROOT USERPROFILE COMSPEC PATHEXT TEMP"""
+
+
+def spawn_detached(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> int:
+    """Start a process that outlives this one, and return its id. Standard streams without a pipe go nowhere."""
+    with open(os.devnull, "r+b", buffering=0) as null:
+        streams = [pipes.get(number, null.fileno()) for number in range(3)]
+        if sys.platform != "win32" and hasattr(os, "posix_spawn"):
+            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+            try:
+                return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
+            except NotImplementedError:  # builds whose posix_spawn lacks setsid
+                pass
+        import subprocess
+
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            start_new_session=True,
+            creationflags=NO_WINDOW,
+        ).pid
+
+
+def spawn_orphan(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> None:
+    """Claude Code ends a hook together with all its descendants. The go-between leaves at once, so this is none."""
+    if sys.platform == "win32":
+        start = f"import subprocess, sys; subprocess.Popen(sys.argv[1:], stdin=0, stdout=1, creationflags={NO_WINDOW})"
+        spawn_detached([sys.executable, "-I", "-S", "-c", start, *command], environment, pipes)
+    else:
+        go_between = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh"]
+        os.waitpid(spawn_detached([*go_between, *command], environment, pipes), 0)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        if sys.platform == "win32":  # where signal 0 is Ctrl-C
+            import _winapi
+
+            process = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+            is_running = _winapi.WaitForSingleObject(process, 0) == _winapi.WAIT_TIMEOUT
+            _winapi.CloseHandle(process)
+            return is_running
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def lock(file: IO[bytes], *, wait: bool = True) -> bool:
+    """Lock a file until it is closed or the process dies. False if another has it."""
+    while True:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                file.seek(1 << 30)  # Windows lets nobody else read the bytes that are locked
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)  # its own wait takes whole seconds
+                file.seek(0)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except OSError as error:
+            if error.errno and not isinstance(error, (BlockingIOError, PermissionError)):  # Wine gives no number
+                raise
+            if not wait:
+                return False
+            time.sleep(0.01)
+
+
+def command_line_of(pid: int) -> list[str]:
+    """Raises OSError where the system does not tell."""
+    if sys.platform == "win32":
+        import _winapi
+        import ctypes
+
+        process = _winapi.OpenProcess(0x0410, False, pid)  # to query it, and to read its memory
+        handle, facts, count = ctypes.c_void_p(process), (ctypes.c_void_p * 6)(), ctypes.c_int()
+
+        def read(address: int, size: int) -> bytes:
+            buffer = ctypes.create_string_buffer(size)
+            if not ctypes.windll.kernel32.ReadProcessMemory(handle, ctypes.c_void_p(address), buffer, size, None):
+                raise ctypes.WinError()
+            return buffer.raw
+
+        def read_number(address: int, size: int = 8) -> int:
+            return int.from_bytes(read(address, size), "little")
+
+        try:  # from its environment block to its parameters, and to the line in those, as 64-bit Windows lays them out
+            ctypes.windll.ntdll.NtQueryInformationProcess(handle, 0, facts, ctypes.sizeof(facts), None)
+            parameters = read_number((facts[1] or 0) + 0x20)
+            line = read(read_number(parameters + 0x78), read_number(parameters + 0x70, 2))
+        finally:
+            _winapi.CloseHandle(process)
+        split = ctypes.windll.shell32.CommandLineToArgvW
+        split.restype = ctypes.POINTER(ctypes.c_wchar_p)
+        return list(split(line.decode("utf-16-le", "surrogatepass"), ctypes.byref(count))[: count.value])
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).split("\0")[:-1]
+
+
+def sandbox_id() -> str:
+    """Containers often share ~/.claude, and with it our socket."""
+    try:
+        return " ".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "user"))
+    except (OSError, ValueError):
+        return ""
+
+
+def has_keyboard() -> bool:
+    if sys.platform == "win32":  # where NUL counts as a terminal
+        return os.isatty(0) and "Console" in repr(getattr(sys.stdin.buffer, "raw", None))
+    return os.isatty(0)
+
+
+def open_connection(connection: _socket.socket) -> None:
+    """Raises OSError or ValueError unless this user's server answers."""
+    path = os.path.join(STATE_DIR, SOCKET_NAME)
+    if sys.platform == "win32":
+        # Anyone can connect to a port, or take over a dead server's. So each side has a password, and the server gives
+        # its own only for ours. Both die with that server.
+        with open(path, "rb") as file:
+            port, ours, theirs = file.read().split()
+        connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        connection.settimeout(0.2)  # Windows knocks at a closed port for seconds
+        connection.connect(("127.0.0.1", int(port)))
+        connection.settimeout(HAND_OFF_SECONDS)
+        connection.sendall(ours)
+        if connection.recv(len(theirs)) != theirs:
+            raise ConnectionRefusedError
+    elif len(os.fsencode(path)) < 100:
+        connection.connect(path)
+    else:  # too long for a socket's address
+        previous = os.getcwd()
+        os.chdir(STATE_DIR)
+        try:
+            connection.connect(SOCKET_NAME)
+        finally:
+            os.chdir(previous)
+
+
+def socket_family() -> int:
+    if sys.platform == "win32":
+        return _socket.AF_INET
+    return _socket.AF_UNIX
+
+
+def wait_for_input(connections: list[_socket.socket], seconds: float) -> bool:
+    """Whether one has some. It may return early. Raises EOFError once nobody reads our own output."""
+    if sys.platform == "win32":  # which can wait only for sockets
+        reader = os.environ.get("CLAUDE_PID", "")
+        if reader.isdecimal() and not os.isatty(1) and not is_alive(int(reader)):  # a worker's NUL is a terminal
+            raise EOFError
+        if connections:
+            return bool(select.select(connections, [], [], min(seconds, 1))[0])
+        time.sleep(seconds)
+        return False
+    poll = select.poll()
+    poll.register(1, 0)
+    for connection in connections:
+        poll.register(connection, select.POLLIN)
+    ready = dict(poll.poll(1000 * seconds))
+    if ready.get(1) == select.POLLNVAL:  # macOS cannot poll a device
+        poll.unregister(1)
+        ready = dict(poll.poll(1000 * seconds))
+    if 1 in ready:
+        raise EOFError
+    return bool(ready)
+
+
+def command_to_paste(*words: str) -> str:
+    """For a POSIX shell, or for PowerShell."""
+    if sys.platform == "win32":
+        return "& " + " ".join(map(quoted_to_paste, words))
+    return " ".join(map(quoted_to_paste, words))
+
+
+def quoted_to_paste(word: str) -> str:
+    if sys.platform == "win32":  # PowerShell takes curly quotes for quotes too
+        return "'" + "".join(letter * 2 if letter in "'\u2018\u2019\u201a\u201b" else letter for letter in word) + "'"
+    import shlex
+
+    return shlex.quote(word)
+
+
+def python_to_paste(script: str, *arguments: str) -> str:
+    return command_to_paste(sys.executable if sys.platform == "win32" else "python3", script, *arguments)
+
+
+# --- 2. Hand-off ------------------------------------------------------------------------------------------------------
+#
+# Claude Code waits for this, and for nothing below it. docs/development.md describes the socket's protocol.
+
+PROTOCOL = 3
+MAX_EVENT_BYTES = 16_000_000
 FIRST_WORD_SECONDS = 2  # for the server to say that it has a request
 START_SECONDS = 10  # for the server to start
 RECONNECT_SECONDS = 5
 PROBE = b'{"hook_event_name": "Probe"}'  # from `doctor`
+ALERT_FILE = os.path.join(STATE_DIR, "alert")
+START_LOCK = os.path.join(STATE_DIR, "start.lock")  # held while a server starts, or its files are replaced
 ARGUMENTS_VARIABLE = "CLAUDE_NOTIFY_ARGUMENTS"  # Claude Code's command line, for the worker
 NEXT_ARGUMENT, LOST_ARGUMENT = "\x1f", "\x1e"
 
@@ -68,27 +269,6 @@ RUN_CACHED = (
 def python_command(script: str, interpreter: str = sys.executable) -> list[str]:
     # Hooks run inside the user's project: -I keeps a json.py of that project off the import path.
     return [interpreter, "-I", "-S", "-Xutf8", "-c", RUN_CACHED, script]
-
-
-def spawn_detached(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> int:
-    """Start a process that outlives this one, and return its id. Standard streams without a pipe go nowhere."""
-    with open(os.devnull, "r+b", buffering=0) as null:
-        streams = [pipes.get(number, null.fileno()) for number in range(3)]
-        try:
-            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-            return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
-        except (AttributeError, NotImplementedError):  # Windows, and builds whose posix_spawn lacks setsid
-            import subprocess
-
-            return subprocess.Popen(
-                command,
-                env=environment,
-                stdin=streams[0],
-                stdout=streams[1],
-                stderr=streams[2],
-                start_new_session=True,
-                creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-            ).pid
 
 
 def is_whole_json(data: bytes) -> bool:
@@ -113,24 +293,15 @@ def read_event() -> bytes:
 
 
 def claude_arguments() -> str:
-    """How Claude Code was started, where /proc tells. Only the hook can look: `claude -p` is soon gone."""
+    """How Claude Code was started. Only the hook can look: `claude -p` is soon gone."""
     try:
-        with open(f"/proc/{os.environ['CLAUDE_PID']}/cmdline", "rb") as file:
-            words = os.fsdecode(file.read()).split("\0")[:-1]
-    except (OSError, KeyError):
+        words = command_line_of(int(os.environ["CLAUDE_PID"]))
+    except (OSError, KeyError, ValueError, OverflowError):
         return ""
     line = NEXT_ARGUMENT.join(word if len(word) < 10_000 else LOST_ARGUMENT for word in words)
     if len(line) > 30_000:  # it has to fit in a variable
         return LOST_ARGUMENT
     return line
-
-
-def sandbox_id() -> str:
-    """Containers often share ~/.claude, and with it our socket."""
-    try:
-        return " ".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "user"))
-    except OSError:
-        return ""
 
 
 def new_envelope(raw_event: bytes, fired: float, arguments: str, *, waits: bool = False) -> dict[str, object]:
@@ -151,20 +322,11 @@ def new_envelope(raw_event: bytes, fired: float, arguments: str, *, waits: bool 
 
 
 def connect_to_server() -> _socket.socket | None:
-    connection = _socket.socket(_socket.AF_UNIX)
+    connection = _socket.socket(socket_family())
     connection.settimeout(HAND_OFF_SECONDS)
-    path = os.path.join(STATE_DIR, SOCKET_NAME)
     try:
-        if len(os.fsencode(path)) < 100:
-            connection.connect(path)
-        else:  # too long for a socket's address
-            previous = os.getcwd()
-            os.chdir(STATE_DIR)
-            try:
-                connection.connect(SOCKET_NAME)
-            finally:
-                os.chdir(previous)
-    except OSError:
+        open_connection(connection)
+    except (OSError, ValueError):
         connection.close()
         return None
     return connection
@@ -172,31 +334,35 @@ def connect_to_server() -> _socket.socket | None:
 
 def spawn_server(script: str, bequest: bytes = b"") -> None:
     """Returns once it listens, or has failed to."""
-    # Claude Code ends a hook together with all its descendants. The shell leaves at once, so the server is none.
-    command = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh", *python_command(script), "--on-demand"]
+    import threading
+
     # It outlives the session, and must have none of its keys or proxies.
-    environment = {name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH", "TZ") if name in os.environ}
+    environment = {name: os.environ[name] for name in SERVER_VARIABLES.split() if name in os.environ}
     environment["CLAUDE_CONFIG_DIR"] = CLAUDE_DIR
     environment["MALLOC_ARENA_MAX"] = "1"  # with glibc's heap for each thread, its memory creeps up for days
     (server_input, writer), (ready, server_output) = os.pipe(), os.pipe()
     with open(writer, "wb") as pipe:
-        os.waitpid(spawn_detached(command, environment, {0: server_input, 1: server_output}), 0)
+        spawn_orphan([*python_command(script), "--on-demand"], environment, {0: server_input, 1: server_output})
         os.close(server_input)
         os.close(server_output)
         pipe.write(bequest)
-    select.select([ready], [], [], START_SECONDS)  # it closes its output when it is ready
-    os.close(ready)
+
+    def await_readiness() -> None:
+        os.read(ready, 1)  # it closes its output when it is ready
+        os.close(ready)
+
+    waiter = threading.Thread(target=await_readiness, daemon=True)
+    waiter.start()
+    waiter.join(START_SECONDS)
 
 
 def start_server() -> _socket.socket | None:
     """Connect to a new server, or to the one that another hook has just started."""
-    import fcntl
-
     try:
         for folder in (os.path.dirname(STATE_DIR), STATE_DIR):
             os.makedirs(folder, 0o700, exist_ok=True)
         with open(os.open(START_LOCK, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as start_lock:
-            fcntl.flock(start_lock, fcntl.LOCK_EX)
+            lock(start_lock)
             if connection := connect_to_server():
                 return connection
             spawn_server(SERVER_SCRIPT)
@@ -224,23 +390,15 @@ class Conversation:
             return False
 
     def _next_line(self, deadline: float) -> bytes:
-        """Nothing if the server has died, "work" if it is stuck, "gone" if our own reader has left."""
-        poll = select.poll()
-        poll.register(self._connection, select.POLLIN)
-        poll.register(1, 0)
+        """Nothing if the server has died, "work" if it is stuck. Raises EOFError if our own reader has left."""
         while b"\n" not in self._unread:
             if self._key_was_pressed():  # the server should see it too, and has a moment to say so
                 deadline = min(deadline, time.monotonic() + HAND_OFF_SECONDS)
             if (seconds := deadline - time.monotonic()) <= 0:
                 return b"work"
-            ready = dict(poll.poll(1000 * min(seconds, 0.5 if self._terminal else seconds)))
-            if ready.get(1) == select.POLLNVAL:  # macOS cannot poll a device
-                poll.unregister(1)
-            elif 1 in ready:
-                return b"gone"
-            elif ready and not (data := self._connection.recv(1 << 16)):
-                return b""
-            elif ready:
+            if wait_for_input([self._connection], min(seconds, 0.5 if self._terminal else seconds)):
+                if not (data := self._connection.recv(1 << 16)):
+                    return b""
                 self._unread += data
         line = bytes(self._unread[: self._unread.index(b"\n")])
         del self._unread[: len(line) + 1]
@@ -271,6 +429,8 @@ class Conversation:
                     self._connection.sendall(b"ok\n")
                 else:
                     break
+        except EOFError:
+            word = b"gone"
         except OSError as error:
             word = b"work" if isinstance(error, _socket.timeout) else b""
         self._connection.close()
@@ -281,7 +441,7 @@ class Conversation:
 
 def forward(envelope: dict[str, object], *, may_start: bool) -> bytes:
     """Returns "done" or "gone" if a server saw the event through. One that dies meanwhile is replaced."""
-    if sys.platform == "win32" or not os.path.isfile(SERVER_SCRIPT):
+    if not os.path.isfile(SERVER_SCRIPT):
         return b"work"
     connection = connect_to_server()
     if not may_start:
@@ -337,11 +497,13 @@ def run_as_worker(fired: float) -> dict[str, object]:
 def run_as_bridge() -> None:
     """For the plugin's mod: print the server's orders for as long as the session lasts."""
     envelope = new_envelope(read_event(), time.time(), claude_arguments(), waits=True)
-    reader_has_left = select.poll()
-    reader_has_left.register(1, 0)
     word = forward(envelope, may_start=True)
     # A server that was stopped on purpose is not started again from here.
-    while word != b"gone" and not reader_has_left.poll(RECONNECT_SECONDS * 1000):
+    while word != b"gone":
+        try:
+            wait_for_input([], RECONNECT_SECONDS)
+        except EOFError:
+            return
         if connection := connect_to_server():
             connection.close()
             word = forward(envelope, may_start=True)
@@ -354,6 +516,8 @@ def hand_off() -> dict[str, object]:
         return run_as_hook()
     if len(arguments) == 2 and arguments[0] == "--worker":
         return run_as_worker(float(arguments[1]))
+    if arguments in (["--bridge"], ["--report"]) and sys.platform == "win32":  # elsewhere the mod's shell does this
+        os.environ["CLAUDE_PID"] = str(os.getppid())
     if arguments == ["--bridge"]:
         run_as_bridge()
         os._exit(0)
@@ -385,7 +549,7 @@ if TYPE_CHECKING:
     from http.client import HTTPConnection
     from ssl import SSLContext
 
-# --- 2. Settings ------------------------------------------------------------------------------------------------------
+# --- 3. Settings ------------------------------------------------------------------------------------------------------
 
 Json = dict[str, Any]
 
@@ -852,7 +1016,7 @@ def current_project() -> Path:
     return Path(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd())
 
 
-# --- 3. State ---------------------------------------------------------------------------------------------------------
+# --- 4. State ---------------------------------------------------------------------------------------------------------
 
 STATE = Path(STATE_DIR)
 MARKS = STATE / "marks"  # a file for each thing that must happen only once
@@ -881,24 +1045,6 @@ def open_private(path: Path, mode: str) -> IO[bytes]:
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def lock(file: IO[bytes], *, wait: bool = True) -> bool:
-    """Lock a file until it is closed or the process dies. False if another has it."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            file.seek(1 << 30)  # Windows lets nobody else read the bytes that are locked
-            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
-            file.seek(0)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
 def remove(path: Path | str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
@@ -923,13 +1069,22 @@ def read_state(path: Path) -> Json:
     return {}
 
 
+def replace_file(new: Path, old: Path) -> None:
+    """Windows refuses for as long as someone is reading the old one."""
+    for _ in range(50 if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.replace(new, old)
+        time.sleep(0.01)
+    return os.replace(new, old)
+
+
 def write_state(path: Path, state: Json) -> None:
     """Write JSON state, whole or not at all. Errors are ignored: callers work without it."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
         with open_private(temporary, "wb") as file:
             file.write(encode(state))
-        os.replace(temporary, path)
+        replace_file(temporary, path)
     except OSError:
         remove(temporary)
 
@@ -942,7 +1097,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.chmod(mode)
-        os.replace(temporary, path)
+        replace_file(temporary, path)
     except OSError as error:
         remove(temporary)
         raise Problem(f"{path} cannot be written: {error.strerror}") from None
@@ -1023,7 +1178,7 @@ class Deadline:
         return max(0, min(self._when - time.time(), self._steady - time.monotonic()))
 
 
-# --- 4. Transcript ----------------------------------------------------------------------------------------------------
+# --- 5. Transcript ----------------------------------------------------------------------------------------------------
 
 PLUGIN_NAME = "feishu-notify"
 MAX_LINE_BYTES = 16_000_000  # a longer line is passed over
@@ -1398,7 +1553,7 @@ def words_before_call(path: Path) -> str:
     return "\n\n".join(texts(said))
 
 
-# --- 5. Needs input ---------------------------------------------------------------------------------------------------
+# --- 6. Needs input ---------------------------------------------------------------------------------------------------
 
 KEYWORDS = (
     r"[?？]|要不要|是否|可以吗|怎么样|如何|什么|哪个|[吗呢]\W*$|确认|选择|输入|告诉我"
@@ -1569,7 +1724,7 @@ def find_request(message: str) -> str:
     return ""
 
 
-# --- 6. Hook events ---------------------------------------------------------------------------------------------------
+# --- 7. Hook events ---------------------------------------------------------------------------------------------------
 
 REPLY_VARIABLE = "CLAUDE_NOTIFY_REPLY_SESSION"  # the session of a `claude -p` that the server started
 CLAUDE_SESSIONS = Path(CLAUDE_DIR, "sessions")  # a file for each running Claude Code
@@ -1586,18 +1741,6 @@ class SessionKind(Enum):
 def plain_session_id(given: object) -> str:
     """It goes into commands and file names."""
     return re.sub(r"[^\w-]", "", string(given))[:64]
-
-
-def is_alive(pid: int) -> bool:
-    if sys.platform == "win32":  # where signal 0 is Ctrl-C
-        return True
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
-        return False
-    except PermissionError:
-        pass
-    return True
 
 
 def ask_ps(pid: int, column: str) -> str:
@@ -1730,7 +1873,7 @@ def parse_event(envelope: Json) -> HookEvent:
     )
 
 
-# --- 7. Watching ------------------------------------------------------------------------------------------------------
+# --- 8. Watching ------------------------------------------------------------------------------------------------------
 
 POLL_SECONDS = 0.25
 LONGEST_HOLD = 3  # times NOTIFY_DELAY
@@ -1739,6 +1882,8 @@ KEYSTROKE_SECONDS = 8  # Linux does not move a terminal's access time more often
 
 def find_terminal(pid: int) -> str:
     """The device that a process reads keys from, or ""."""
+    if sys.platform == "win32":  # whose consoles keep no time of a keystroke
+        return ""
     with contextlib.suppress(OSError):
         has_proc = os.path.isdir("/proc/self/fd")
         device = os.readlink(f"/proc/{pid}/fd/0") if has_proc else "/dev/" + ask_ps(pid, "tty")
@@ -1750,7 +1895,8 @@ def find_terminal(pid: int) -> str:
 def process_start(pid: int) -> str:
     """As Claude Code records it on Linux, or ""."""
     with contextlib.suppress(OSError, IndexError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        if sys.platform == "linux":
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
     return ""
 
 
@@ -1995,7 +2141,7 @@ class RequestWatch(DialogWatch):
         return not self._dialog_is_hidden and super()._is_settled()
 
 
-# --- 8. HTTP ----------------------------------------------------------------------------------------------------------
+# --- 9. HTTP ----------------------------------------------------------------------------------------------------------
 
 MAX_RESPONSE_BYTES = 1_000_000
 NO_CERTIFICATES = (
@@ -2157,7 +2303,7 @@ def fetch(
     return outcome
 
 
-# --- 9. LLM -----------------------------------------------------------------------------------------------------------
+# --- 10. LLM ----------------------------------------------------------------------------------------------------------
 
 LLM_SECONDS = 5
 LLM_INPUT_LENGTH = 20_000
@@ -2254,7 +2400,7 @@ def summarise(llm: Llm, text: str) -> str:
     return summary
 
 
-# --- 10. Masking ------------------------------------------------------------------------------------------------------
+# --- 11. Masking ------------------------------------------------------------------------------------------------------
 
 MASK = "***"
 SCAN_BYTES = 1 << 15  # a search holds the interpreter's lock, so a long text is searched in pieces
@@ -2785,7 +2931,7 @@ def mask(text: str) -> str:
     return hide(text, find_secrets(text))
 
 
-# --- 11. Safe text ----------------------------------------------------------------------------------------------------
+# --- 12. Safe text ----------------------------------------------------------------------------------------------------
 
 PHONE_COLUMNS = 32
 BLANK_LOOKING = "\u034f\u115f\u1160\u2800\u3164\uffa0"
@@ -2969,7 +3115,7 @@ def safe_markdown(pieces: list[Piece], tables: int, *, hides_nothing: bool = Fal
     return shown or "..."  # a lone fence leaves nothing, and Feishu wants content
 
 
-# --- 12. Cards --------------------------------------------------------------------------------------------------------
+# --- 13. Cards --------------------------------------------------------------------------------------------------------
 
 MAX_BODY_BYTES = 20_000
 ENVELOPE_BYTES = 100  # the timestamp and the signature
@@ -3299,7 +3445,7 @@ def render(notice: Notice) -> Json:
     return bare_message(notice)
 
 
-# --- 13. Delivery -----------------------------------------------------------------------------------------------------
+# --- 14. Delivery -----------------------------------------------------------------------------------------------------
 
 LOG_FILE = HOME / "claude-notify.log"
 MAX_LOG_BYTES = 256_000
@@ -3345,6 +3491,7 @@ def log(message: str, event: HookEvent | None = None) -> None:
     with contextlib.suppress(OSError), open_private(LOG_FILE, "ab") as file:
         file.write(line.encode())
         if file.tell() > MAX_LOG_BYTES:
+            file.close()  # Windows renames no open file
             os.replace(LOG_FILE, f"{LOG_FILE}.1")
 
 
@@ -3531,7 +3678,7 @@ def note_health(destination: Destination, result: Delivery) -> None:
         write_state(Path(ALERT_FILE), {"source": destination.source, "text": mask(result.detail)})
 
 
-# --- 14. Outbox -------------------------------------------------------------------------------------------------------
+# --- 15. Outbox -------------------------------------------------------------------------------------------------------
 
 OUTBOX = STATE / "outbox"
 OUTBOX_FORMAT = 4  # the earlier formats are the same, but for a kind of block and fields that have defaults
@@ -3987,7 +4134,7 @@ def prune_state() -> None:
     prune(MESSAGES, CARD_SECONDS, MAX_MESSAGES)
 
 
-# --- 15. Request cards ------------------------------------------------------------------------------------------------
+# --- 16. Request cards ------------------------------------------------------------------------------------------------
 
 DIFF_CONTEXT_LINES = 3
 MAX_COMPARED_LINES = 2000  # matching lines takes quadratic time
@@ -4288,7 +4435,7 @@ def request_context(event: HookEvent) -> list[Block]:
     return blocks
 
 
-# --- 16. Plans --------------------------------------------------------------------------------------------------------
+# --- 17. Plans --------------------------------------------------------------------------------------------------------
 
 WAITING_DIALOGS = ("permission_prompt", "elicitation_dialog", "elicitation_url_dialog")
 WAITING_NOTIFICATIONS = (*WAITING_DIALOGS, "agent_needs_input")
@@ -4326,13 +4473,14 @@ class Plan(NamedTuple):
 
 def resume_command(session: str, folder: str = "") -> str:
     """Claude Code finds a session from any folder, but only in its own profile."""
-    import shlex
-
+    enter, choose_profile = "cd {} && ", "CLAUDE_CONFIG_DIR={} "
+    if sys.platform == "win32":
+        enter, choose_profile = "cd -LiteralPath {}; ", "$env:CLAUDE_CONFIG_DIR = {}; "
     command = f"claude --resume {session}"
     if not is_default_profile():
-        command = f"CLAUDE_CONFIG_DIR={shlex.quote(CLAUDE_DIR)} {command}"
+        command = choose_profile.format(quoted_to_paste(CLAUDE_DIR)) + command
     if os.path.isdir(folder):  # a worktree may be gone
-        command = f"cd {shlex.quote(folder)} && {command}"
+        command = enter.format(quoted_to_paste(folder)) + command
     return visible(mask(command))
 
 
@@ -4781,9 +4929,9 @@ def prepare_card(event: HookEvent, on_stored: Callable[[], None] = lambda: None)
     return PendingCard(event, plan, entry)
 
 
-# --- 17. Worker -------------------------------------------------------------------------------------------------------
+# --- 18. Worker -------------------------------------------------------------------------------------------------------
 
-INSTALLED_BY_PIP = os.path.basename(sys.argv[0]) == "claude-notify"
+INSTALLED_BY_PIP = Path(sys.argv[0]).stem == "claude-notify"
 
 
 def work(envelope: Json) -> None:
@@ -4812,11 +4960,9 @@ def work(envelope: Json) -> None:
 
 
 def our_command(*arguments: str) -> str:
-    import shlex
-
     if INSTALLED_BY_PIP:
-        return shlex.join(["claude-notify", *arguments])
-    return shlex.join(["python3", SCRIPT, *arguments])
+        return command_to_paste("claude-notify", *arguments)
+    return python_to_paste(SCRIPT, *arguments)
 
 
 def tell_alert(envelope: Json) -> None:
@@ -4833,14 +4979,15 @@ def tell_alert(envelope: Json) -> None:
             write_line(json.dumps({"systemMessage": message}).encode())
 
 
-# --- 18. Set-up -------------------------------------------------------------------------------------------------------
+# --- 19. Set-up -------------------------------------------------------------------------------------------------------
 
 CLAUDE_SETTINGS = Path(CLAUDE_DIR, "settings.json")
 PLUGIN = Path(CLAUDE_DIR, "skills", PLUGIN_NAME)
 PLUGIN_HOOKS = PLUGIN / "hooks" / "hooks.json"
 LAUNCHER = Path(os.path.expanduser("~/.local/bin/claude-notify"))
 LAUNCHER_HEAD = b"#!/bin/sh\n# Written by claude-notify's install command.\n"
-NEEDS_SERVER = "callback_server.py beside this script, on Linux, macOS or WSL"
+RUN_KEY = r"Software\Microsoft\Windows\CurrentVersion\Run"
+NEEDS_SERVER = "callback_server.py beside this script"
 # Event: what to register besides the command. Claude Code ends a hook after 600 s unless told otherwise.
 EVENTS: dict[str, Json] = {
     "Stop": {},
@@ -4864,7 +5011,7 @@ DEMO_TURN = {
 
 
 def can_have_server() -> bool:
-    return sys.platform != "win32" and os.path.isfile(SERVER_SCRIPT)
+    return os.path.isfile(SERVER_SCRIPT)
 
 
 class Companion(Protocol):
@@ -4902,7 +5049,7 @@ def companion() -> Companion:
 
 def ask_server(order: Json, connection: _socket.socket | None = None) -> Json:
     """The server's answer to an order, once it has hung up. {} if none is running."""
-    if sys.platform == "win32" or not (connection := connection or connect_to_server()):
+    if not (connection := connection or connect_to_server()):
         return {}
     answer = b""
     with contextlib.suppress(OSError), contextlib.closing(connection):
@@ -5041,10 +5188,6 @@ def install_hooks(in_settings: bool) -> None:
     commands.write_launcher()
 
 
-def has_keyboard() -> bool:
-    return os.isatty(0)
-
-
 def autostart_name() -> str:
     return "claude-notify" if is_default_profile() else f"claude-notify-{digest(CLAUDE_DIR)[:8]}"
 
@@ -5058,12 +5201,22 @@ def autostart_files() -> list[Path]:
 
 
 def has_autostart() -> bool:
+    if sys.platform == "win32":
+        import winreg
+
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_CURRENT_USER, RUN_KEY) as key:
+            return bool(winreg.QueryValueEx(key, autostart_name()))
     return all(path.exists() for path in autostart_files())
 
 
 def disable_autostart() -> None:
     if has_autostart():
         print("The bot no longer starts at login.")
+    if sys.platform == "win32":
+        import winreg
+
+        with contextlib.suppress(FileNotFoundError), winreg.CreateKey(winreg.HKEY_CURRENT_USER, RUN_KEY) as key:
+            winreg.DeleteValue(key, autostart_name())
     for path in autostart_files():
         path.unlink(missing_ok=True)
 
@@ -5331,7 +5484,7 @@ def dry_run() -> None:
         write_line(encode(signed(render(notice), event.settings.destination)))
 
 
-# --- 19. Doctor -------------------------------------------------------------------------------------------------------
+# --- 20. Doctor -------------------------------------------------------------------------------------------------------
 
 MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode", r"C:\Program Files\ClaudeCode")
 
@@ -5459,7 +5612,7 @@ def doctor() -> int:
     return exit_code
 
 
-# --- 20. Main ---------------------------------------------------------------------------------------------------------
+# --- 21. Main ---------------------------------------------------------------------------------------------------------
 
 COMMANDS: list[tuple[Callable[..., int], str]] = [
     (install, "add the plugin, with its hooks, to Claude Code"),
@@ -5530,7 +5683,8 @@ def main() -> int:
             log(f"no card: {describe_error(error)}")
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal that cannot show Chinese still gets the rest
+        # A terminal that cannot show Chinese still gets the rest. Windows would redirect it in a code page.
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")
     try:
         return run_command(arguments)
     except (Problem, OSError) as problem:

@@ -50,10 +50,14 @@ def card(plan, accepted):
 # --- Hand-off
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no sessions")
 @pytest.mark.parametrize("posix_spawn", [True, False])
 def test_a_detached_process_leads_its_own_session(monkeypatch, posix_spawn):
+    def lacks_setsid(*arguments, **options):
+        raise NotImplementedError
+
     if not posix_spawn:
-        monkeypatch.delattr(os, "posix_spawn")
+        monkeypatch.setattr(os, "posix_spawn", lacks_setsid)
     reader, writer = os.pipe()
     pid = cn.spawn_detached([sys.executable, "-c", "import os; print(os.getsid(0))"], {}, {1: writer})
     os.close(writer)
@@ -135,7 +139,7 @@ def test_a_project_cannot_redirect_cards(project, monkeypatch):
     assert cn.Settings(project).destination[:2] == (HOOK + "chosen", "")
 
 
-@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+@pytest.mark.parametrize("make", [getattr(os, name) for name in ("mkdir", "mkfifo") if hasattr(os, name)])
 def test_a_project_env_that_is_no_file_is_passed_over(project, make):
     make(project / ".env")
     assert cn.Settings(project).problems == []
@@ -434,7 +438,7 @@ def test_a_card_lists_what_was_edited_and_what_auto_mode_refused(plan, project):
     failed = {"type": "tool_result", "content": "String not found", "is_error": True, "tool_use_id": "failed"}
     entries = [
         user("go", 100),
-        assistant(tool("Write", "written", file_path=f"{project}/src/a.py")),
+        assistant(tool("Write", "written", file_path=str(project / "src/a.py"))),
         result("written"),
         assistant(tool("Edit", "failed", file_path="/b.py")),
         user([failed]),
@@ -443,7 +447,7 @@ def test_a_card_lists_what_was_edited_and_what_auto_mode_refused(plan, project):
         *(assistant(f"Step {n}.") for n in range(30)),
     ]
     notes = [block.text for block in plan(*entries).notice.blocks[-2:]]
-    assert notes == ["修改的文件：src/a.py", "自动模式拒绝了：Bash git push --force"]
+    assert notes == [f"修改的文件：{Path('src/a.py')}", "自动模式拒绝了：Bash git push --force"]
 
 
 @pytest.mark.parametrize(
@@ -645,10 +649,10 @@ def test_a_card_says_nothing_needless(home, tmp_path):
     notice = cn.plan_event(hook_event(fields, terminal)).notice
     assert (notice.where, notice.footer, notice.blocks[0].label) == (f"shop/{tmp_path.name} · go", "", "")
     assert cn.plan_event(hook_event(fields, app)).notice.footer == "claude --resume s"
-    for path, shown in [("src/a.py", "src/a.py"), ("../a.py", f"{tmp_path}/../a.py"), ("~/a", f"{tmp_path}/~/a")]:
+    for path, shown in [("src/a.py", Path("src/a.py")), ("../a.py", tmp_path / "../a.py"), ("~/a", tmp_path / "~/a")]:
         request = {"hook_event_name": "PermissionRequest", "tool_name": "Read"}
-        event = hook_event({**fields, **request, "tool_input": {"file_path": f"{tmp_path}/{path}"}}, terminal)
-        assert shown in [block.text for block in cn.plan_event(event).notice.blocks]
+        event = hook_event({**fields, **request, "tool_input": {"file_path": str(tmp_path / path)}}, terminal)
+        assert str(shown) in [block.text for block in cn.plan_event(event).notice.blocks]
 
 
 def test_the_stop_card_in_english(card, monkeypatch):
