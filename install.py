@@ -66,7 +66,7 @@ def uninstall() -> int:
 def main(arguments: list[str]) -> int:
     os.umask(0o077)
     if arguments[:1] in (["-h"], ["--help"]):
-        print(USAGE)
+        print(USAGE.replace("./install.sh", r".\install.cmd") if sys.platform == "win32" else USAGE)
         return 0
     if arguments[:1] == ["--uninstall"]:
         return uninstall()

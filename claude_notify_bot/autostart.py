@@ -7,11 +7,12 @@ import os
 import plistlib
 import shlex
 import sys
+from pathlib import Path
 
 import claude_notify as core
 from callback_server import answers_to
 from claude_notify import Problem, Settings
-from claude_notify_bot.claude.environment import login_environment
+from claude_notify_bot.claude.system import login_environment
 
 SYSTEMD_SIGN = "/run/systemd/system"  # it exists where systemd has booted the system
 # The command only starts the server, which an upgrade replaces with another process. So the unit outlasts it.
@@ -51,8 +52,19 @@ def has_service_manager() -> bool:
 def enable_autostart() -> str:
     """Where it is registered. Raises Problem."""
     if not has_service_manager():
-        start = shlex.join(["python3", core.SERVER_SCRIPT, "--at-login"])
+        start = core.python_to_paste(core.SERVER_SCRIPT, "--at-login")
         raise Problem(f"No service manager runs here, so nothing was registered. To start the bot yourself: {start}")
+    if sys.platform == "win32":
+        import subprocess
+        import winreg
+
+        if not core.is_default_profile() and "CLAUDE_CONFIG_DIR" not in login_environment("", "en"):
+            raise Problem("The Run key sets no variable. Make CLAUDE_CONFIG_DIR one of your user's, with setx")
+        python = str(Path(core.lasting_python()).with_name("pythonw.exe"))  # which opens no window
+        command = subprocess.list2cmdline([python, "-I", "-Xutf8", core.SERVER_SCRIPT, "--at-login"])
+        with winreg.CreateKey(winreg.HKEY_CURRENT_USER, core.RUN_KEY) as key:
+            winreg.SetValueEx(key, core.autostart_name(), 0, winreg.REG_SZ, command)
+        return f"HKEY_CURRENT_USER\\{core.RUN_KEY}"
     path, *links = core.autostart_files()
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".plist":

@@ -185,11 +185,14 @@ class Chat:
         if self._services.sessions.bridges_are_due():
             return True
         quoted = reply.message.quoted
-        is_known = quoted and all((core.MESSAGES / core.digest(each)).exists() for each in quoted)
-        if is_known or (not quoted and command_in(reply.text)[0] in ("stop", "status", "help", "mute", "unmute")):
+        if not quoted and command_in(reply.text)[0] in ("stop", "status", "help", "mute", "unmute"):
             return False
+        records = [core.read_state(core.MESSAGES / core.digest(each)) for each in quoted]
         sending = [sender.current for sender in self._services.outbox.senders(reply.owner.app.app_id)]
-        return any(entry and entry.notice.session and entry.attempted_at < reply.received for entry in sending)
+        earlier = [each for each in sending if each and each.notice.session and each.attempted_at < reply.received]
+        if records and all(records):  # a request learns its card's id just after the record is written
+            return any(each.notice.controls and each.notice.session == records[0].get("session") for each in earlier)
+        return bool(earlier)
 
     def _take_recall(self, message_id: str) -> None:
         self._claim(message_id)  # in case the message itself comes after this

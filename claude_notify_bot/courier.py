@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import time
@@ -94,10 +93,7 @@ class Courier:
             return list(self._runs)
 
     def _is_our_run(self, pid: int) -> bool:
-        try:
-            return os.getsid(pid) in [run.process.pid for run in list(self._runs)]
-        except OSError:
-            return False
+        return any(run.tree.has(pid) for run in list(self._runs))
 
     def _is_open(self, session: Session, records: list[Json]) -> bool:
         """For a session that none of Claude Code's records names."""

@@ -7,9 +7,10 @@ import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from callback_server import find_program
-from claude_notify import Problem
+from claude_notify import NO_WINDOW, Json, Problem
 
 MAX_LISTING_BYTES = 100_000_000
 GIT_SECONDS = 20
@@ -47,7 +48,10 @@ class Repository:
 
         command = [self._program, *(word for each in self._settings for word in ("-c", each)), *arguments]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command, cwd=self.folder, env=self._environment, **streams) as git:  # type: ignore[call-overload]
+        options: Json = {"cwd": self.folder, "env": self._environment, "creationflags": NO_WINDOW, **streams}
+        git: subprocess.Popen[Any] = subprocess.Popen(command, **options)
+        with git:
+            assert git.stdout
             watchdog = threading.Timer(GIT_SECONDS, git.kill)
             watchdog.start()
             output: bytes = git.stdout.read(limit + 1)

@@ -27,9 +27,8 @@ class Mod(Desk):
         self.status("idle", sessionId=session)
         source = (box.plugin / "hooks/register.js").read_text()
         # Our commands are not children of the process that stands in for Claude Code.
-        commands = [
-            json.loads(text).replace("$PPID", str(self.process.pid)) for text in re.findall(r'= (".*")', source)
-        ]
+        texts = re.findall(r'= (?:\["/bin/sh", "-c", )?(".*")', source)  # 0.3.0's mod has the script alone
+        commands = [json.loads(text).replace("$PPID", str(self.process.pid)) for text in texts]
         bridge, self._report = commands
         self.bridge = box.start(["sh", "-c", bridge], {**self.env, "CLAUDE_PROJECT_DIR": str(box.project)})
         self.bridge.stdin.write(b'{"hook_event_name": "ModBridge"}')

@@ -25,7 +25,10 @@ FILE_NAME = (
 def file_in(folder: str, name: str) -> Path | None:
     """The regular file that a name leads to, links resolved, if that is inside the folder."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        path = Path(os.path.realpath(os.path.join(folder, os.path.expanduser(name))))
+        path = Path(folder, os.path.expanduser(name))
+        if path.drive.lower() != Path(folder).drive.lower():  # Windows would sign in to any server that a name names
+            return None
+        path = Path(os.path.realpath(path))
         if path.is_relative_to(os.path.realpath(folder)) and path.is_file():
             return path
     return None

@@ -6,23 +6,16 @@ import contextlib
 import functools
 import hmac
 import os
-import pwd
-import queue
 import re
 import secrets
-import shlex
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import claude_notify as core
-from callback_server import start_thread
 from claude_notify import Json, Problem, mapping, string
+from claude_notify_bot.claude.system import login_environment
 from claude_notify_bot.wording import say
 
-LOGIN_SECONDS = 10
 DIGEST_KEY = core.STATE / "digest-key"
 # They only name files, and a login shell cannot know them for a session that set its own.
 KEPT_VARIABLES = r"PATH|SHELL|LANG|CLAUDE_CONFIG_DIR|XDG_CONFIG_HOME|GIT_CONFIG_(?:GLOBAL|SYSTEM|NOSYSTEM)"
@@ -31,8 +24,6 @@ GUARDED_VARIABLES = r"""(?x) ANTHROPIC_\w+ | CLAUDE_(?!CONFIG_DIR$|CODE_OAUTH_TO
     | (?i:(?:HTTPS?|ALL|NO)_PROXY) | AWS_(?:PROFILE|(?:DEFAULT_)?REGION|ENDPOINT_URL\w*)
     | CLOUD_ML_REGION | VERTEX_REGION_\w+ | GOOGLE_CLOUD_PROJECT"""
 CREDENTIALS = r"\w+_(?:KEY|TOKEN|SECRET)"  # they are renewed, so it only counts whether there is one
-MARKER = b"environment:"
-PRINT_ENVIRONMENT = 'import json, os; print(); print("environment:", json.dumps(dict(os.environ)))'
 
 
 @functools.cache
@@ -71,42 +62,6 @@ def changed_guard(traces: Json, environment: Mapping[str, str]) -> str:
     """The first guarded variable that is not as it was, or ""."""
     before, now = mapping(traces.get("guards")), guards_of(environment)
     return next((name for name in sorted({*before, *now}) if before.get(name) != now.get(name)), "")
-
-
-def login_environment(shell: str, lang: str) -> dict[str, str]:
-    """What a new terminal would have. Raises Problem."""
-    user = pwd.getpwuid(os.getuid())
-    shell = shell if os.path.isabs(shell) and os.path.exists(shell) else user.pw_shell
-    basics = {"HOME": str(Path.home()), "USER": user.pw_name, "LOGNAME": user.pw_name, "SHELL": shell}
-    command = shlex.join([sys.executable, "-I", "-S", "-c", PRINT_ENVIRONMENT])
-    process = subprocess.Popen(
-        [f"-{os.path.basename(shell)}", "-i", "-c", command],  # the dash makes any shell a login shell
-        executable=shell,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        cwd=Path.home(),
-        env={**basics, "PATH": "/usr/local/bin:/usr/bin:/bin", "TERM": "dumb"},
-        start_new_session=True,
-    )
-    printed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def read() -> None:  # up to our line only, since an agent that a start-up file starts keeps the pipe open
-        assert process.stdout
-        with process.stdout as output:
-            printed.put(next((line for line in output if line.startswith(MARKER)), b""))
-        process.wait()
-
-    start_thread(read)
-    try:
-        environment = core.parse_object(printed.get(timeout=LOGIN_SECONDS).removeprefix(MARKER))
-    except queue.Empty:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-        environment = {}
-    if not environment:
-        raise Problem(say(lang, "no_login", shell, LOGIN_SECONDS))
-    return environment
 
 
 def environment_from(traces: Json, lang: str) -> dict[str, str]:

@@ -15,7 +15,7 @@ async function sendReport($, fields) {
   const { context, rateLimits, cost } = await $.session.usage()
   const usage = { context: { window: context?.window }, rateLimits, cost }
   const event = { hook_event_name: 'ModReport', ...state, usage, ...fields }
-  await $.process.run(['/bin/sh', '-c', REPORT], { cwd, stdin: JSON.stringify(event) })
+  await $.process.run(REPORT, { cwd, stdin: JSON.stringify(event) })
 }
 
 // In order, and never in Claude Code's way.
@@ -59,7 +59,7 @@ async function listen($) {
   const input = JSON.stringify({ hook_event_name: 'ModBridge' })
   let unread = ''
   isListening = true
-  for await (const { stream, text } of $.process.spawn({ argv: ['/bin/sh', '-c', BRIDGE], cwd, env, input })) {
+  for await (const { stream, text } of $.process.spawn({ argv: BRIDGE, cwd, env, input })) {
     if (stream !== 'stdout') continue
     const lines = (unread + text).split('\n')
     unread = lines.pop()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import queue
 import subprocess
+import sys
 import time
 from collections import deque
 from typing import Protocol
@@ -15,6 +17,7 @@ from callback_server import claude_program, run_logged, start_thread
 from claude_notify import Json, mapping, string
 from claude_notify_bot.claude.channel import LOST, ON_A_PHONE, Channel, OnAnswer, listed_commands
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.claude.system import ProcessTree
 from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.wording import say
 
@@ -22,6 +25,7 @@ RUN_IDLE_SECONDS = 600
 START_SECONDS = 120
 
 
+DRAIN = "import os\nwhile os.read(0, 65536): pass"
 STREAMS = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose", "--replay-user-messages"]
 
 
@@ -47,7 +51,7 @@ class Run(Channel):
     def __init__(self, launch: Launch, session_id: str, arguments: list[str], listener: Listener, lang: str) -> None:
         environment = launch.environment or {}
         arguments = [*arguments, *(launch.options or []), *STREAMS]
-        self.process = subprocess.Popen(
+        self.tree = ProcessTree(
             [*claude_program(launch.command, environment), "-p", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -55,8 +59,8 @@ class Run(Channel):
             cwd=launch.folder,
             env={**environment, "PWD": launch.folder, core.REPLY_VARIABLE: session_id},
             umask=launch.umask,
-            start_new_session=True,
         )
+        self.process = self.tree.process
         super().__init__()
         self.steers = self.is_at_first_prompt = True
         self._listener, self._lang = listener, lang
@@ -184,14 +188,16 @@ class Run(Channel):
             self.close()
 
     def end(self) -> None:
-        self.process.terminate()
+        self.tree.end()
         self.process.wait()
 
     def leave_running(self) -> None:
         """Without a reader it would fail at its next line of output."""
         if self.process.poll() is None and self.process.stdout:
             with contextlib.suppress(OSError, ValueError):
-                core.spawn_detached(["/bin/cat"], {}, {0: self.process.stdout.fileno()})
+                core.spawn_detached(
+                    [sys.executable, "-I", "-S", "-c", DRAIN], dict(os.environ), {0: self.process.stdout.fileno()}
+                )
 
     def submit(self, session_id: str, prompt: str, on_answer: OnAnswer) -> None:
         self._results = queue.SimpleQueue()
@@ -215,7 +221,7 @@ class Run(Channel):
 
     def abort_turn(self, session_id: str) -> Json:
         if "error" in self.ask({"subtype": "interrupt", "cancel_queued": True}, 1):
-            self.process.terminate()
+            self.tree.end()
         return {}
 
     def stop_task(self, session_id: str, task_id: str) -> Json:

@@ -93,7 +93,11 @@ class Changes:
 
     def _add_untracked(self, listed: list[str]) -> None:
         """A new folder is listed as one name."""
-        written = [os.path.relpath(path, self._git.folder) for path in self._written] if listed else []
+        written = [
+            Path(path).relative_to(self._git.folder).as_posix()
+            for path in (self._written if listed else [])
+            if Path(path).is_relative_to(self._git.folder)
+        ]
         folders = tuple(name for name in listed if name.endswith("/"))
         written = [path for path in written if path in listed or path.startswith(folders)]
         self._withheld.update(dict.fromkeys(listed, "untracked"))

@@ -62,7 +62,7 @@ def open_in_browser(link: str) -> None:
     import webbrowser
 
     # Without a desktop it would start a text browser in this terminal.
-    if sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))):
+    if sys.platform != "linux" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))):
         threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
 

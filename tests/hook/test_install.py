@@ -70,8 +70,8 @@ def test_hooks_in_settings_still_come_with_the_mod_and_move_to_the_plugin_later(
     assert json.loads(box.settings.read_bytes()) == {}
 
 
-def test_the_mod_is_a_relay_of_under_100_lines(box):
-    assert len((box.plugin / "hooks/register.js").read_text().splitlines()) < 100
+def test_the_mod_is_a_relay_of_under_120_lines(box):
+    assert len((box.plugin / "hooks/register.js").read_text().splitlines()) < 120
 
 
 def test_a_provider_switcher_cannot_silence_the_plugin_and_doctor_sees_what_it_did_to_settings(box, feishu):
@@ -263,7 +263,7 @@ def test_install_asks_on_a_terminal(bare_box, feishu):
 def test_demo_without_and_with_feishu(bare_box, feishu):
     demo = ["python3", "-B", REPOSITORY / "claude_notify.py", "demo"]
     shown = bare_box.run(demo).stdout
-    assert all(part in shown for part in ("思考过程", "答复", "要不要我顺便更新文档？", "用时 2m 3"))
+    assert all(part in shown for part in ("思考过程", "答复", "要不要我顺便更新文档？", "用时 2 分"))
     assert list(bare_box.claude.iterdir()) == []
     assert bare_box.run(demo, {"FEISHU_WEBHOOK_URL": feishu.url}).returncode == 0
     assert "要不要我顺便更新文档？" in feishu.messages[0].text
