@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 # Before claude_notify is imported, which fixes its folders.
-_kept = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
+_kept = {name: os.environ[name] for name in ("PATH", "TMPDIR", "SYSTEMROOT") if name in os.environ}
 _kept.update((name, value) for name, value in os.environ.items() if name.startswith("TEST_"))
 _home = os.path.realpath(tempfile.mkdtemp(prefix="claude-notify-home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.clear()
-os.environ.update(_kept, HOME=_home, LANG="C.UTF-8")
+os.environ.update(_kept, HOME=_home, USERPROFILE=_home, LANG="C.UTF-8")
 # A shell starts background jobs with Ctrl-C ignored, and the product would inherit that from us.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -8,7 +8,14 @@ import sys
 
 import pytest
 
-UNSHARE = ["unshare", "-nm" if os.geteuid() == 0 else "-rnm", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+UNSHARE = [
+    "unshare",
+    "-nm" if sys.platform == "linux" and os.geteuid() == 0 else "-rnm",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+]
 
 
 def is_isolated():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import re
 import selectors
 import shlex
@@ -70,7 +69,7 @@ class Desk:
 
     def __init__(self, box):
         self._box = box
-        self._master, slave = pty.openpty()
+        self._master, slave = os.openpty()
         self._device = os.ttyname(slave)
         self.process = box.start(["sleep", "600"], stdin=slave)
         os.close(slave)
