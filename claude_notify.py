@@ -1863,7 +1863,7 @@ def parse_event(envelope: Json) -> HookEvent:
     if re.fullmatch("[0-9]{1,9}", event.variable("CLAUDE_PID")):
         event = event._replace(pid=int(event.variable("CLAUDE_PID")))
     arguments = envelope["arguments"]
-    if not arguments and event.client.pid and sys.platform == "darwin":
+    if not arguments and event.client.pid and sys.platform != "win32" and not os.path.isdir("/proc/self"):
         # ps loses the quoting, so the line only shows which options are there.
         arguments = NEXT_ARGUMENT.join([LOST_ARGUMENT, *ask_ps(event.client.pid, "args").split()])
     # A `claude -p` that such a turn runs inherits the variable, but has another session id.

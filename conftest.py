@@ -56,6 +56,9 @@ def template(tmp_path_factory):
     folder.chmod(0o700)
     copy_product(REPOSITORY, folder)
     set_constants(folder, SHORT_TIMES)
+    if os.environ.get("TEST_WITHOUT_PROC"):  # as on macOS. Only from the product, since Linux's ps needs it
+        for path in folder.rglob("*.py"):
+            path.write_bytes(path.read_bytes().replace(b'"/proc/', b'"/no-proc/'))
     compileall.compile_dir(folder, quiet=1)
     return folder
 

@@ -71,7 +71,8 @@ class Desk:
         self._box = box
         self._master, slave = os.openpty()
         self._device = os.ttyname(slave)
-        self.process = box.start(["sleep", "600"], stdin=slave)
+        # Opening it makes it the process's own terminal, which is what ps reports.
+        self.process = box.start(["sh", "-c", 'trap "" HUP; exec sleep 600 <>"$0"', self._device], stdin=slave)
         os.close(slave)
         self.env = {**INTERACTIVE, "CLAUDE_PID": str(self.process.pid)}
         self.last_key(0)

@@ -323,6 +323,7 @@ def is_dropped(box, feishu):
     return feishu.attempts == []
 
 
+@pytest.mark.smoke
 def test_a_held_card_goes_once_the_terminal_is_idle(box, feishu, desk, held):
     append(box.transcript, user("<task-notification>", origin={"kind": "task-notification"}))
     append(box.transcript, user("Another Claude session sent a message"))

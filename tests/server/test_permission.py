@@ -301,6 +301,7 @@ def test_a_card_that_cannot_be_sent_ends_the_wait_and_is_kept(box, feishu):
 # --- Where waiting holds the user up
 
 
+@pytest.mark.smoke
 def test_a_subagent_is_named_and_waited_for_until_the_first_key(box, feishu, desk):
     box.tune(DIALOG_GRACE_SECONDS=0.3)
     append(box.transcript.with_suffix("") / "subagents/agent-a1.meta.json", {"description": "Check the diff"})
