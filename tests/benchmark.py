@@ -189,6 +189,10 @@ class ChatBench(Bench):
         self.finish_run()
         return {"receipt": to_receipt}
 
+    def reply_after_reboot(self, card):
+        self.box.reboot(self.feishu, {})
+        return self.reply_to_run(to=card)
+
     def new_run(self, card):
         times = {"receipt": self.answer("/new HOLD", "Sent to", card)["answer"]}
         self.finish_run()
@@ -309,6 +313,7 @@ def time_replies(box, runs):
         card = bench.first_card()
         bench.report("Reply to a run of ours", partial(bench.reply_to_run, to=card))
         bench.report("Unquoted reply to a run of ours", bench.reply_to_run)
+        bench.report("Reply after a reboot, with /bin/sh", partial(bench.reply_after_reboot, card))
         post = {"content": [[{"tag": "text", "text": "HOLD"}, {"tag": "img", "image_key": "i"}]]}
         for name, size in (("2 MB", 2_000_000), ("20 MB", 20_000_000)):
             app.files["i"] = ("image", rng.randbytes(size))

@@ -380,6 +380,33 @@ def test_words_answer_a_single_question(box, app, quotes):
     assert decision(hook)["updatedInput"]["answers"] == {"Which?": "neither"}
 
 
+def test_words_do_not_answer_a_question_with_pages_unseen(box, app):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which of these?\n" * 3000}]))
+    assert "Next page" in app.wait().buttons
+    assert "use its buttons" in app.ask("yes", app.wait()).text
+    assert keeps_waiting(hook)
+
+
+def test_words_do_not_answer_another_owners_question(box, app):
+    hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "Which?"}]))
+    card = app.wait()
+    box.fire(box.turn("Done.") | {"session_id": "theirs"}, {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": "ou_colleague"})
+    assert "knows no session" in app.answers_to(app.say("yes", card, user="ou_colleague"))[0]
+    assert keeps_waiting(hook)
+
+
+def test_pages_that_were_seen_masked_must_be_seen_again_once_revealed(box, app):
+    box.ask(box.request("Write", file_path="/a", content="line of text\n" * 2500 + "API_KEY=Xk9mQ2vL7pRw"))
+    card = app.wait()
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+    app.click(card, "Show what is hidden")
+    assert "Approve" not in card.buttons
+    while "Next page" in card.buttons:
+        app.click(card, "Next page")
+    assert "Approve" in card.buttons
+
+
 def test_words_do_not_answer_several_questions(box, app):
     hook = box.ask(box.request("AskUserQuestion", questions=[{"question": "One?"}, {"question": "Two?"}]))
     assert "use its buttons" in app.ask("yes", app.wait()).text

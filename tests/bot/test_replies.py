@@ -74,6 +74,20 @@ def test_an_open_terminal_is_forked_and_the_fork_goes_on(box, app):
     assert box.runs[2]["arguments"][:4] == ["-p", "--resume", SESSION, "--permission-mode"]
 
 
+def test_stop_reaches_the_fork(box, app):
+    card = stop_card(box, app, Desk(box).env)
+    app.ask("HOLD", card)
+    assert app.ask("/stop", card).text.startswith("Stopped")
+
+
+def test_a_fork_that_could_not_start_takes_no_later_reply(box, app):
+    desk = Desk(box)
+    card = stop_card(box, app, {**desk.env, "CLAUDE_COMMAND": "missing"})
+    assert "missing was not found" in app.ask("one", card).text
+    box.fire(box.turn("Done."), desk.env)
+    assert box.reply_to(app, card, "two")["prompt"] == "two"
+
+
 def test_a_session_reopened_in_another_terminal_is_forked_once_it_is_free(box, app):
     card, desk = stop_card(box, app), Desk(box)
     desk.status("busy", sessionId=SESSION)

@@ -10,6 +10,7 @@ from fake_app import REACTION_SCOPE
 from fake_mod import Mod
 from sandbox import HEADLESS, decision
 from stand_in import until
+from transcripts import append, user
 
 pytestmark = pytest.mark.settings(NOTIFY_DELAY=0)
 
@@ -128,6 +129,13 @@ def test_the_answer_to_a_turn_from_the_chat_comes_after_the_server_was_killed(bo
     mod.wait_until_known()
     mod.end_turn("Done quickly.")
     assert "Done quickly." in app.wait().text
+
+
+def test_a_sessions_name_is_masked(box, app):
+    append(box.transcript, user("deploy with ghp_" + "a1B2c3D4e5F6" * 3, 9))
+    box.fire(box.turn(), HEADLESS)
+    assert "deploy with ghp_***" in "".join(app.ask("/sessions").buttons)
+    assert box.files_holding("a1B2c3") == [box.transcript.name]
 
 
 def test_choosing_a_closed_session_brings_its_answer_and_makes_it_current(box, app):
