@@ -5232,8 +5232,11 @@ def install(settings: bool, autostart: bool | None, **connection: Any) -> int:
         compileall.compile_file(script, quiet=2)  # only a head start for the first hook
     if autostart is False:
         disable_autostart()
-    elif autostart or has_autostart():  # its command names this Python
+    elif autostart:
         print(f"The bot starts at login, through {companion().enable_autostart()}.")
+    elif has_autostart():
+        with contextlib.suppress(Problem):  # a container may share this home
+            companion().enable_autostart()  # again, since its command names this Python
     is_connected = Settings(HOME).destination
     if any(connection.values()) or (not is_connected and has_keyboard()):
         return setup(**connection)

@@ -72,5 +72,5 @@ def environment_from(traces: Json, lang: str) -> dict[str, str]:
     login = login_environment(kept.get("SHELL", ""), lang)
     login.pop("CLAUDE_CONFIG_DIR", None)
     # Version managers make some of PATH's folders anew for each shell.
-    path = os.pathsep.join(filter(None, [kept.get("PATH"), login.get("PATH")]))
-    return {**login, **kept, "PATH": path}
+    folders = dict.fromkeys([*os.get_exec_path(kept), *os.get_exec_path(login)])
+    return {**login, **kept, "PATH": os.pathsep.join(folders)}

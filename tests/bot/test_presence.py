@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import plistlib
 import shutil
 import subprocess
@@ -55,6 +56,19 @@ def test_without_a_service_manager_it_says_so(box, app):
     done = box.cli("install", "--autostart")
     assert (done.returncode, "No service manager" in done.stderr) == (1, True)
     assert not (box.home / UNITS).exists()
+
+
+@pytest.mark.parametrize("answer", ["y", ""])
+def test_setup_offers_it_on_a_terminal(box, app, answer):
+    box.tune(SYSTEMD_SIGN="/")
+    keyboard, terminal = os.openpty()
+    setup = box.start(["python3", box.folder / "claude_notify.py", "setup", "--app"], stdin=terminal)
+    os.write(keyboard, f"{answer}\nn\n".encode())
+    app.click(app.wait(), "Press to finish the set-up")
+    assert b"Start it at login?" in setup.communicate(timeout=30)[0]
+    os.close(keyboard)
+    os.close(terminal)
+    assert ("the bot starts at login" in box.cli("doctor").stdout) == bool(answer)
 
 
 def test_the_launch_agent_lets_the_server_outlive_its_command():

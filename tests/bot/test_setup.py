@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 import claude_notify as cn
+from claude_notify_bot.autostart import has_service_manager
 from claude_notify_bot.feishu.registration import register_app
 from fake_app import APP_ID, APP_SECRET, OWNER, REACTION_SCOPE, READ_SCOPE, UPLOAD_SCOPE
 from fake_mod import Mod
@@ -138,6 +139,8 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
     os.write(master, f"{APP_SECRET}\n".encode())
     app.say(next(line for line in setup.stdout if "direct chat" in line).split()[-1])
     app.click(app.wait(), PRESS)
+    if has_service_manager():
+        os.write(master, b"n\n")  # no start at login
     assert "The terminal then shows it too" in next(line for line in setup.stdout if "thinking" in line)
     os.write(master, b"y\n")
     assert (setup.wait(30), saved(bare_box)) == (0, app.settings)
