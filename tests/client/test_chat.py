@@ -93,9 +93,14 @@ def test_an_open_session_takes_the_plugin_at_reload_and_a_switcher_cannot_remove
 
 
 def test_a_reply_waits_for_a_dialog_and_runs_in_the_live_mode(client, app):
-    terminal = client.interactive(
-        "Go on?", bash("git init"), "Made.", [tool("Write", file_path="a", content="a")], mode="acceptEdits"
-    )
+    def write_once_told(request):
+        """The reply enters the same turn or the next, as it beats the command's end or not."""
+        if re.search(r'("|\\n)1("|\\n)', json.dumps(json.loads(request)["messages"][-2:])):
+            return [tool("Write", file_path="a", content="a")]
+        client.model.script.append(write_once_told)
+        return "Made."
+
+    terminal = client.interactive("Go on?", bash("git init"), write_once_told, mode="acceptEdits")
     leave_at(terminal, "Go on?")
     card = app.wait(1)
     terminal.type("next")
