@@ -303,6 +303,8 @@ class Courier:
                 error := channel.stop_task(session.id, task_id).get("error")
             ) and was_cut_off:  # others may be long over
                 return str(error)
-        if not wait_until(lambda: not self.sight(session).is_in_dialog, STOP_SECONDS):
+        wait_until(lambda: not self.sight(session).is_in_dialog, STOP_SECONDS)
+        # A request of the turn that has ended may only be slow to notice.
+        if any(each.get("status") == "waiting" for each in own_clients(session, open_clients())):
             return say(lang, "panel_is_open")
         return ""
