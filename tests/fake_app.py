@@ -153,7 +153,8 @@ class FeishuApp(StandIn):
         assert 0 < len(fields[kind]) <= (10 if kind == "image" else 30) << 20
         if kind == "image" and not fields[kind].startswith((b"\x89PNG", b"\xff\xd8")):
             return 400, {"code": 234011, "msg": "Can't recognize image format"}
-        self.uploads[key := f"{kind}_{len(self.uploads)}"] = fields.get("file_name", b"").decode(), fields[kind]
+        key = f"{kind}_{len(self.uploads)}"
+        self.uploads[key] = fields.get("file_name", b"").decode(), fields[kind]
         return 200, {"code": 0, "data": {f"{kind}_key": key}}
 
     def _message_call(self, handler, raw):
