@@ -65,7 +65,8 @@ def test_a_client_without_mods_gets_cards_and_its_replies_run_in_a_fork(app, bar
     with chat_client(bare_box, app, "TEST_OLD_CLAUDE_BIN") as client:
         terminal = client.interactive("Shall I push?", "Pushed.", "You are welcome.", mode="acceptEdits")
         leave_at(terminal, "Shall I push?")
-        receipt = app.ask("yes", app.wait(1)).text
+        message = app.say("yes", app.wait(1))  # it is queued first if the turn is slow to end
+        (receipt,) = until(lambda: [text for text in app.answers_to(message) if text.startswith("已发给")])
         assert "权限模式：手动审批" in receipt
         assert "/reload-plugins" in receipt
         assert "Pushed." in app.wait(2).text
