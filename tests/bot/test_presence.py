@@ -24,8 +24,10 @@ def test_with_an_app_it_stays_when_idle_and_leaves_once_the_app_is_gone(box, app
     box.server("--at-login")
     time.sleep(1)
     assert "Commands" in app.ask("/help").text
+    until((last_card := box.folder / "state/marks/last-card").exists)  # it is written after Feishu has the answer
     (box.folder / ".env").write_text("")
-    (box.folder / "state/marks/last-card").unlink(missing_ok=True)
+    box.settle()
+    last_card.unlink()
     until(lambda: not box.processes())
 
 
