@@ -2423,8 +2423,9 @@ class SecretRule(NamedTuple):
 
 TOKEN_START = r"(?<![A-Za-z0-9])"
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
-OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]{1,200}|(?<=")[^"$\n][^"\n]{0,200}|[^\s"'`$][^\s"'`]*)"""
-QUOTED_VALUE = r"""[bruN]?["'](?P<secret>[^"'\n$%{][^"'\n]{0,200})["']"""
+CUT_SHORT = r"(?<=\S{999})\Z"  # it stands for the closing mark of a long secret, if the text was cut before that
+OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]+|(?<=")[^"$\n][^"\n]*|[^\s"'`$][^\s"'`]*)"""
+QUOTED_VALUE = rf"""[bruN]?["'](?P<secret>[^"'\n$%{{][^"'\n]*)(?:["']|{CUT_SHORT})"""
 CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
 CREDENTIAL_NAME = rf"[\w.-]{{0,40}}(?i:{CREDENTIAL_WORD})(?:_[A-Z]{{1,12}})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
@@ -2469,7 +2470,7 @@ SECRET_RULES = [
     SecretRule(
         "eyJhbGciOiJI.eyJzdWIiOiIx.Xk9mQ2vL7pRw",
         "eyj",
-        rf"{TOKEN_START}(?<!\w-)(?<!\w_)eyJ(?P<secret>[\w-]{{8,2000}}\.[\w-]{{8,}}\.[\w-]*)",
+        rf"{TOKEN_START}(?<!\w-)(?<!\w_)eyJ(?P<secret>[\w-]{{8,2000}}\.[\w-]{{8,}}(?:\.[\w-]*|{CUT_SHORT}))",
         is_inert=True,
     ),
     SecretRule(
@@ -2492,11 +2493,11 @@ SECRET_RULES = [
     # Addresses and headers.
     SecretRule(
         "smtps://me@example.com:Xk9mQ2vL7pRw@host",
-        "@",
-        r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)(?P<secret>[^\s/]{1,200}|\S{1,60}?)@",
+        "://",
+        r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)" rf"(?P<secret>[^\s/]+|\S{{1,60}}?)(?:@|{CUT_SHORT})",
     ),
-    SecretRule("https://Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL@host", "@", r"://(?P<secret>\w{32,99})@", is_inert=True),
-    SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r"\w:(?P<secret>[^\s:]{1,99})@(?:tcp|unix)\("),
+    SecretRule("https://Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL@host", "@", r"://(?P<secret>\w{32,})@", is_inert=True),
+    SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r"\w:(?P<secret>[^\s:]+)@(?:tcp|unix)\("),
     SecretRule(
         "Authorization: Basic Xk9mQ2vL7pRw",
         "authorization",
@@ -2521,7 +2522,7 @@ SECRET_RULES = [
         option_of(r"\bcurl\b", r"""(?:-[a-zA-Z]{0,5}u|--user|--proxy-user)[ =]{0,9}["']?[^\s:]{1,99}:"""),
     ),
     SecretRule(
-        "curl -u Xk9mQ2vL7pRw: https://host", "curl", r"""\s(?:-u|--user) ["']?(?P<secret>[\w-]{12,99}):["']?\s"""
+        "curl -u Xk9mQ2vL7pRw: https://host", "curl", r"""\s(?:-u|--user) ["']?(?P<secret>[\w-]{12,}):["']?\s"""
     ),
     SecretRule(
         "mysql -u root -pXk9mQ2vL7pRw",
@@ -2571,9 +2572,9 @@ SECRET_RULES = [
         CREDENTIAL_HINTS,
         rf"env\.{CREDENTIAL_NAME} (?:\|\||\?\?) {QUOTED_VALUE}",
     ),
-    SecretRule("${DB_PASSWORD:-Xk9mQ2vL7pRw}", "${", rf"\$\{{{CREDENTIAL_NAME}:[-=]?(?P<secret>\w[^\s}}]{{3,99}})\}}"),
+    SecretRule("${DB_PASSWORD:-Xk9mQ2vL7pRw}", "${", rf"\$\{{{CREDENTIAL_NAME}:[-=]?(?P<secret>\w[^\s{{}}]{{3,}})\}}"),
     SecretRule(
-        "<password>Xk9mQ2vL7pRw</password>", "</", rf"<{CREDENTIAL_NAME}>(?P<secret>[^\s<${{][^<\n]{{0,200}})</"
+        "<password>Xk9mQ2vL7pRw</password>", ">", rf"<{CREDENTIAL_NAME}>(?P<secret>[^\s<${{][^<\n]*)(?:</|{CUT_SHORT})"
     ),
     SecretRule("ENV DB_PASSWORD Xk9mQ2vL7pRw", "env", rf"""\bENV {CREDENTIAL_NAME} {{1,20}}["']?{OPTION_VALUE}"""),
     SecretRule(
@@ -2586,7 +2587,7 @@ SECRET_RULES = [
         "数据库密码：Xk9mQ2vL7pRw",
         "密码 密钥 秘钥 口令 令牌",
         rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?[:：=是为]\*{{0,2}} ?| (?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}}))["'`“「]?"""
-        rf"""(?![$<~/.*]|{ABOUT_IN_CHINESE})(?P<secret>[!#-&(-_a-~]{{4,200}})""",
+        rf"""(?![$<~/.*]|{ABOUT_IN_CHINESE})(?P<secret>[!#-&(-_a-~]{{4,}})""",
     ),
 ]
 
@@ -2602,8 +2603,12 @@ LABEL = r"""(?x) (?<!\w)(?<!\w-)
           | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )
       | \ (?=[^\s-])                                                # only for an option
     )"""
-QUOTED_AFTER_LABEL = r"""[bru]?(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote)).){1,2000})(?P=quote)"""
-BARE_AFTER_LABEL = r"""(?P<value>(?:(?!\\n(?:[\w-]+ ?[=:]|["']))[!#-&(-_a-~])+)"""  # up to an escaped line's end
+QUOTED_AFTER_LABEL = (
+    rf"""[bru]?(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])+\\?)(?:(?P=quote)|{CUT_SHORT})"""
+)
+# Up to an escaped line's end.
+BARE_AFTER_LABEL = r"""(?P<value>(?:[!#-&(-\[\]-_a-~]+|\\(?!n(?:[\w-]+ ?[=:]|["'])))+)"""
+LONGEST_WORD = 1000  # after a credential's label, a longer one can be nothing else
 PASSWORD_WORD = r"\w*(?:password|passwd|passphrase|secret)|pwd|(?:db|smtp|ssh|admin|root|user)pass"
 TOKEN_WORD = r"\w*token|\w*(?:api|access|secret|private|auth|app|license|signing|encryption|master)key|credentials?"
 LAST_WORDS = {"pass": "password", "pw": "password", "sk": "token"}  # they tell something only at the end of a name
@@ -2711,8 +2716,10 @@ def labelled_secret(label: re.Match[str]) -> Secret | None:
         return None
     if value := re.compile(QUOTED_AFTER_LABEL).match(text, label.end()):
         end = value.end("value")
-    elif value := re.compile(BARE_AFTER_LABEL).match(text, label.end(), label.end() + SCAN_OVERLAP):
+    elif value := re.compile(BARE_AFTER_LABEL).match(text, label.end()):
         word = value["value"]
+        if len(word) > LONGEST_WORD:
+            return Secret(*value.span())
         if text[label.start() - 1 : label.start()] in ("?", "&"):  # in a URL's query
             word = word.partition("&")[0]
         end = value.start() + len(word.rstrip(";,)}:"))

@@ -254,6 +254,25 @@ CONTAINERS = {
 }
 
 
+LONG_FORMS = [
+    *('GOOGLE_CREDENTIALS="PW"', "GOOGLE_CREDENTIALS=PW", '{"apiKey": "PW"}', 'gh secret set X --body "PW"'),
+    *("https://aws:PW@host/x", "<password>PW</password>", "密钥：PW", 'os.getenv("DB_PASSWORD", "PW")'),
+    "- name: DB_PASSWORD\n  value: 'PW'",
+]
+
+
+@pytest.mark.parametrize("form", LONG_FORMS)
+def test_a_long_secret_is_masked_whole_also_where_the_text_is_cut(form):
+    text = form.replace("PW", PW * 400)
+    assert cn.mask(text) == form.replace("PW", "***")
+    assert PW not in cn.short_line(text, 60)
+    assert PW not in cn.mask(" " * (cn.SCAN_BYTES - 100) + text)
+
+
+def test_backslashes_in_a_quote_that_is_never_closed_do_not_stall_the_search():
+    assert cn.mask('password="' + "\\" * 500 + f"\nA_TOKEN={PW}").endswith("\nA_TOKEN=***")
+
+
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_every_known_form_is_masked_in_every_container(home, container):
     leaks = []
