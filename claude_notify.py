@@ -2417,7 +2417,7 @@ class Secret(NamedTuple):
 class SecretRule(NamedTuple):
     example: str
     hints: str  # words of which the lower-cased text must hold one. They spare most texts the search
-    pattern: str  # its group `secret` is hidden
+    pattern: str  # its group `secret` is hidden. One that begins with plain letters is searched ten times as fast
     is_inert: bool = False
 
 
@@ -2429,6 +2429,7 @@ QUOTED_VALUE = rf"""[bruN]?["'](?P<secret>[^"'\n$%{{][^"'\n]*)(?:["']|{CUT_SHORT
 CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
 CREDENTIAL_NAME = rf"[\w.-]{{0,40}}(?i:{CREDENTIAL_WORD})(?:_[A-Z]{{1,12}})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
+AFTER_A_GETTER = r"(?:(?<=env\()|(?<=get\()|(?<=fetch\()|(?<=default\()|(?<=define\()|(?<=Property\())"
 CHINESE_WORD = "密码|密钥|秘钥|口令|令牌"
 HAS_LETTER_AND_DIGIT = r"[!-~]{0,99}?(?:[A-Za-z][!-/:-@_]*[0-9]|[0-9][!-/:-@_]*[A-Za-z])"
 # What kind of password it is, as in 密码是 bcrypt 哈希.
@@ -2476,19 +2477,19 @@ SECRET_RULES = [
     SecretRule(
         "SG.Xk9mQ2vL7pRwXk9mQ2vL7p.Xk9mQ2vL7pRwXk9mQ2vL7pRw",
         "sg.",
-        rf"{TOKEN_START}SG\.(?P<secret>[\w-]{{16,99}}\.[\w-]{{16,}})",
+        r"SG\.(?<![A-Za-z0-9]SG\.)(?P<secret>[\w-]{16,99}\.[\w-]{16,})",
         is_inert=True,
     ),
     SecretRule("12345678:AAXk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2", ":aa", r"(?<=[0-9]{8}):AA(?P<secret>[\w-]{30,})", True),
     SecretRule(
         "https://open.feishu.cn/open-apis/bot/v2/hook/Xk9mQ2vL7pRw",
-        "hook/ hooks",
+        "hook",
         r"(?:/bot/(?:v2/)?hook/|hooks\.slack\.com/services/\w+/\w+/|discord\.com/api/webhooks/[0-9]+/"
         r"|/webhook/send\?key=|/IncomingWebhook/)(?P<secret>[\w-]{6,})",
         is_inert=True,
     ),
     SecretRule(
-        "https://host/webhooks/1/Xk9mQ2vL7pRw", "hooks/", r"/(?:webhooks|hooks/catch)/[0-9]+/(?P<secret>[\w-]{6,})"
+        "https://host/webhooks/1/Xk9mQ2vL7pRw", "hook", r"/(?:webhooks|hooks/catch)/[0-9]+/(?P<secret>[\w-]{6,})"
     ),
     # Addresses and headers.
     SecretRule(
@@ -2497,7 +2498,7 @@ SECRET_RULES = [
         r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)" rf"(?P<secret>[^\s/]+|\S{{1,60}}?)(?:@|{CUT_SHORT})",
     ),
     SecretRule("https://Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL@host", "@", r"://(?P<secret>\w{32,})@", is_inert=True),
-    SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r"\w:(?P<secret>[^\s:]+)@(?:tcp|unix)\("),
+    SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r":(?<=\w:)(?P<secret>[^\s:]+)@(?:tcp|unix)\("),
     SecretRule(
         "Authorization: Basic Xk9mQ2vL7pRw",
         "authorization",
@@ -2550,7 +2551,7 @@ SECRET_RULES = [
         "config",
         rf"""config(?:ure)? set \S{{0,60}}(?i:key|token|password) ["']?{OPTION_VALUE}""",
     ),
-    SecretRule("requirepass Xk9mQ2vL7pRw", "requirepass", rf"""requirepass ["']?{OPTION_VALUE}"""),
+    SecretRule("requirepass Xk9mQ2vL7pRw", "pass", rf"""requirepass ["']?{OPTION_VALUE}"""),
     # Where the name and the value stand apart.
     SecretRule(
         "machine a login me password Xk9mQ2vL7pRw", "login", r"\blogin \S{1,99}\s{1,9}password (?P<secret>\S{4,})"
@@ -2564,9 +2565,9 @@ SECRET_RULES = [
     SecretRule(
         'os.getenv("DB_PASSWORD", "Xk9mQ2vL7pRw")',
         CREDENTIAL_HINTS,
-        rf"""(?:env|get|fetch|default|define|Property)\(["']{CREDENTIAL_NAME}["'], ?(?:default=)?{QUOTED_VALUE}""",
+        rf"""\({AFTER_A_GETTER}["']{CREDENTIAL_NAME}["'], ?(?:default=)?{QUOTED_VALUE}""",
     ),
-    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "\"-- '--", rf"""["']--{CREDENTIAL_NAME}["'], ?{QUOTED_VALUE}"""),
+    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "--", rf"""["']--{CREDENTIAL_NAME}["'], ?{QUOTED_VALUE}"""),
     SecretRule(
         "process.env.DB_PASSWORD || 'Xk9mQ2vL7pRw'",
         CREDENTIAL_HINTS,
@@ -2576,7 +2577,9 @@ SECRET_RULES = [
     SecretRule(
         "<password>Xk9mQ2vL7pRw</password>", ">", rf"<{CREDENTIAL_NAME}>(?P<secret>[^\s<${{][^<\n]*)(?:</|{CUT_SHORT})"
     ),
-    SecretRule("ENV DB_PASSWORD Xk9mQ2vL7pRw", "env", rf"""\bENV {CREDENTIAL_NAME} {{1,20}}["']?{OPTION_VALUE}"""),
+    SecretRule(
+        "ENV DB_PASSWORD Xk9mQ2vL7pRw", "env", rf"""ENV(?<!\wENV) {CREDENTIAL_NAME} {{1,20}}["']?{OPTION_VALUE}"""
+    ),
     SecretRule(
         "- name: DB_PASSWORD\n  value: Xk9mQ2vL7pRw",
         "value",
@@ -2593,16 +2596,14 @@ SECRET_RULES = [
 
 # By label, as in `DB_PASSWORD=x`, `"apiKey": "x"`, `const API_KEY: &str = "x"` or `--token x`.
 LABEL_HINTS = "key token secret pass pwd credential _sk _pw"
-LABEL = r"""(?x) (?<!\w)(?<!\w-)
-    (?=[\w-]{0,60}?(?i:key|token|secret|pass|pwd|credential|_sk\b|_pw\b|api\ key|access\ key))
-    (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{0,80})(?![\w-])
-    (?P<gap>
-        (?:["'`]\]?|\*\*|\[\])?                                     # the end of a quoted or bold name, or an array's
-        (?: :\ ?[&\w.\[\]]{1,30}(?:\ \|\ \w{1,9})?\ =\ | \ string\ =\       # a type
-          | \ =\n[-+ \t]{1,40}(?=["'])                              # a value on the next line
-          | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )
-      | \ (?=[^\s-])                                                # only for an option
-    )"""
+LABEL_GAP = r"""(?:["'`]\]?|\*\*|\[\])?                            # the end of a quoted or bold name, or an array's
+    (?: :\ ?[&\w.\[\]]{1,30}(?:\ \|\ \w{1,9})?\ =\ | \ string\ =\  # a type
+      | \ =\n[-+ \t]{1,40}(?=["'])                                 # a value on the next line
+      | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )"""
+LABEL = rf"(?x) (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{{0,80}})(?![\w-]) (?P<gap>{LABEL_GAP})"
+ANY_LABEL_HINT = "|".join(LABEL_HINTS.split())
+OPTION_LABEL = rf"(?P<name>--(?<!\w--)(?=[\w-]{{0,60}}?(?i:{ANY_LABEL_HINT}))\w[\w-]{{0,80}})(?P<gap> )(?=[^\s-])"
+NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
 QUOTED_AFTER_LABEL = (
     rf"""[bru]?(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])+\\?)(?:(?P=quote)|{CUT_SHORT})"""
 )
@@ -2708,8 +2709,6 @@ def reads_as_words(value: str) -> bool:
 
 def labelled_secret(label: re.Match[str]) -> Secret | None:
     text = label.string
-    if label["gap"] == " " and not label["name"].startswith("--"):
-        return None
     kind = credential_kind(label["name"])
     is_empty = label["gap"].rstrip(" \t") == "=" and label["gap"] != "="  # `API_KEY= make` sets it to nothing
     if not kind or (is_empty and label["name"].isupper()):
@@ -2728,6 +2727,16 @@ def labelled_secret(label: re.Match[str]) -> Secret | None:
     if not is_secret_value(label, kind, value, end):
         return None
     return Secret(value.start("value"), end)
+
+
+def secret_after_name(text: str, hint: re.Match[str]) -> Secret | None:
+    """`hint` is the end of a name in the lower-cased text. Searching for those is far quicker than trying each word."""
+    before = hint.string[max(0, hint.start() - 80) : hint.start()]
+    name = before[len(before.rstrip(NAME_CHARACTERS)) :]
+    if hint[0].startswith("key") and (first_word := re.search(r"\b(?:api|access|secret) \Z", before[-8:])):
+        name = first_word[0]
+    label = re.compile(LABEL, re.ASCII).search(text, hint.start() - len(name), hint.end() + 20)
+    return label and labelled_secret(label)
 
 
 KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
@@ -2792,12 +2801,12 @@ def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
     return Secret(*found.span("secret"), is_plain and (found[0].startswith("://") or is_whole_header(found)))
 
 
-TABLE_ROWS = r"(?m)^[-+ \t>]*\|.*(?:\n[-+ \t>]*\|.*)*"
+TABLE_ROWS = r"\n[-+ \t>]*\|.*(?:\n[-+ \t>]*\|.*)*"
 CELL = r"\|[ *`]*(?P<text>[^|\n]*[^|\s*`])?[^|\n]*"
 
 
 def secrets_in_table(table: re.Match[str]) -> Iterator[Secret]:
-    """A cell is labelled by the one to its left, and by the head of its column."""
+    """A cell is labelled by the one to its left, and by the head of its column. The text has a line break in front."""
 
     def names_credential(cell: re.Match[str]) -> bool:
         name = (cell["text"] or "")[:40]
@@ -2813,25 +2822,35 @@ def secrets_in_table(table: re.Match[str]) -> Iterator[Secret]:
                 continue
             labels = [*cells[column - 1 : column], *head[column : column + 1]]
             if any(names_credential(label) for label in labels if label is not cell):
-                yield Secret(*cell.span("text"))
+                yield Secret(cell.start("text") - 1, cell.end("text") - 1)
+
+
+ALL_HINTS = {*LABEL_HINTS.split(), "-----begin", *(word for rule in SECRET_RULES for word in rule.hints.split())}
+
+
+def places_of_hints(lowered: str) -> dict[str, list[int]]:
+    """For each hint that a text holds, where the pieces that hold it start."""
+    places: dict[str, list[int]] = {}
+    for start in range(0, len(lowered), SCAN_BYTES):
+        piece = lowered[start : start + SCAN_BYTES + 20]
+        for word in [word for word in ALL_HINTS if word in piece]:
+            places.setdefault(word, []).append(start)
+    return places
 
 
 def search_in_pieces(
-    text: str, pieces: list[str], hints: str, pattern: str, judge: Callable[[re.Match[str]], Secret | None]
+    text: str, starts: list[int], pattern: str, judge: Callable[[re.Match[str]], Secret | None]
 ) -> Iterator[Secret]:
-    """`pieces` are those of the lower-cased text."""
-    words = hints.split()
-    likely = [index * SCAN_BYTES for index, piece in enumerate(pieces) if any(word in piece for word in words)]
     position, candidates = 0, 0
-    for start in likely:
+    for start in starts:
         compiled, stop = re.compile(pattern, re.ASCII), start + SCAN_BYTES + SCAN_OVERLAP
         while (found := compiled.search(text, max(position, start - SCAN_OVERLAP), stop)) and found.start() < stop:
             if found.end() == stop:  # the piece may have cut it short
                 found = compiled.match(text, found.start()) or found
             candidates += 1
             if candidates > MAX_CANDIDATES:
-                last_hint = max(pieces[likely[-1] // SCAN_BYTES].rfind(word) for word in words)
-                line_end = text.find("\n", max(found.end(), likely[-1] + last_hint))
+                last_piece = compiled.finditer(text, starts[-1], starts[-1] + SCAN_BYTES + SCAN_OVERLAP)
+                line_end = text.find("\n", max([found.end(), starts[-1], *(each.end() for each in last_piece)]))
                 yield Secret(found.start(), line_end if line_end >= 0 else len(text))
                 return
             position = found.end()
@@ -2852,13 +2871,23 @@ def in_order(text: str, found: list[Secret]) -> list[Secret]:
 
 
 def secrets_as_written(text: str) -> list[Secret]:
-    pieces = [text[start : start + SCAN_BYTES + 20].lower() for start in range(0, len(text), SCAN_BYTES)]
-    found = list(search_in_pieces(text, pieces, LABEL_HINTS, LABEL, labelled_secret))
-    found += search_in_pieces(text, pieces, "-----begin", KEY_HEADER, private_key)
+    lowered = text.replace("İ", "I").lower()  # that letter alone would become two
+    places = places_of_hints(lowered)
+    found: list[Secret] = []
+
+    def pieces_with(hints: str) -> list[int]:
+        return sorted({start for word in hints.split() for start in places.get(word, ())})
+
+    for word in LABEL_HINTS.split():
+        end_of_name = rf"(?x){word}[\w-]{{0,80}}(?![\w-]){LABEL_GAP}"
+        found += search_in_pieces(lowered, pieces_with(word), end_of_name, functools.partial(secret_after_name, text))
+    found += search_in_pieces(text, pieces_with(LABEL_HINTS), OPTION_LABEL, labelled_secret)
+    found += search_in_pieces(text, pieces_with("-----begin"), KEY_HEADER, private_key)
     for rule in SECRET_RULES:
-        found += search_in_pieces(text, pieces, rule.hints, rule.pattern, functools.partial(ruled_secret, rule))
+        if starts := pieces_with(rule.hints):
+            found += search_in_pieces(text, starts, rule.pattern, functools.partial(ruled_secret, rule))
     if text.count("|") > 2:
-        found += [secret for table in re.finditer(TABLE_ROWS, text) for secret in secrets_in_table(table)]
+        found += [secret for table in re.finditer(TABLE_ROWS, "\n" + text) for secret in secrets_in_table(table)]
     return found
 
 

@@ -46,6 +46,7 @@ TEXTS = {
     "one long URL": lambda size: "https://a/" + "b=字" * (size // 3),
     "assignments": lambda size: 'A_TOKEN="a b1234567" ' * (size // 21),
     "many names": lambda size: "".join(f"K{n}_TOKEN=abc{n}def $K{n}_TOKEN;" for n in range(size // 38)),
+    "an unclosed quote": lambda size: 'password="' + "\\" * size + "\n",
     "key headers": lambda size: "-----BEGIN PRIVATE KEY-----a" * (size // 28),
     "KEY=": lambda size: "KEY=" * (size // 4),
     "key: ": lambda size: "key: " * (size // 5),
