@@ -26,16 +26,18 @@ def block_size(block: Block) -> int:
     return max(size_on_card(elements), crowding + LEAST_BLOCK_BYTES)
 
 
-def fitting_length(block: Block, start: int, room: int) -> int:
-    """How many characters from `start` fit in so many bytes. It ends with a line, or else a word, where it can."""
-    length = min(len(block.text) - start, room)
-    while length and (size := block_size(block._replace(text=block.text[start : start + length]))) > room:
-        length = min(length * room // size, length * 19 // 20)
-    if start + length < len(block.text):
-        for separator in "\n ":
-            if (end := block.text.rfind(separator, start + length // 2, start + length)) >= 0:
-                return end + 1 - start
-    return length
+def fitting_piece(block: Block, start: int, room: int, guess: int) -> tuple[Block, int]:
+    """What fits in so many bytes, from `start` on, and its size. It ends with a line, or else a word, where it can."""
+    length = guess
+    while True:
+        end = start + length
+        if end < len(block.text):
+            breaks = (block.text.rfind(separator, start + length // 2, end) + 1 for separator in "\n ")
+            end = next(filter(None, breaks), end)
+        piece = block._replace(text=block.text[start:end], limit=end - start)
+        if (size := block_size(piece)) <= room or not piece.text:
+            return piece, size
+        length = len(piece.text) * room // size * 49 // 50
 
 
 def divisible(block: Block, room: int) -> list[Block]:
@@ -60,21 +62,21 @@ def paginate(blocks: list[Block], frame: Notice) -> list[list[Block]]:
     pages: list[list[Block]] = [[]]
     room = page_room
     for block in [part for whole in blocks for part in divisible(whole, page_room)]:
-        start = 0
+        start, density = 0, 1.0  # characters in a byte, so that most pages are measured only once
         while start < len(block.text):
             if room < 3 * LEAST_BLOCK_BYTES or (block.controls and room < block_size(block)):
                 pages.append([])
                 room = page_room
-            length = fitting_length(block, start, room)
-            piece = block._replace(text=block.text[start : start + length], limit=length)
-            start += length
-            if length:
+            piece, size = fitting_piece(block, start, room, int(room * density))
+            start, room = start + len(piece.text), room - size
+            if piece.text:
                 pages[-1].append(piece)
-            room -= block_size(piece)
+            if len(piece.text) > 2000:
+                density = 0.98 * len(piece.text) / size
             if start < len(block.text):
                 pages.append([])
                 room = page_room
-                if length and not piece.text.endswith("\n"):
+                if piece.text and not piece.text.endswith("\n"):
                     pages[-2].append(note(say(frame.lang, "line_goes_on")))
                     pages[-1].append(note(say(frame.lang, "line_went_on")))
     return pages
