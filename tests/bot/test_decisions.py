@@ -133,6 +133,15 @@ def test_the_first_click_stands(box, app):
     assert "first: Deny" in app.click(card, approve)["content"]
 
 
+def test_a_lost_connection_decides_nothing(box, app):
+    hook = box.ask(box.request(command="make"))
+    card = app.wait()
+    app.link().drop()
+    until(lambda: len(app.links) == 2)
+    app.click(card, "Deny")
+    assert decision(hook)["behavior"] == "deny"
+
+
 def test_a_click_from_another_machine(box, app):
     hook = box.ask(box.request(command="make"))
     card = app.wait()

@@ -59,6 +59,18 @@ def test_it_is_masked_and_runs_nothing_that_the_repository_configures(box, app, 
     assert (box.project / ".git/index").stat().st_mtime_ns == index
 
 
+def test_names_new_files_and_the_subjects_of_commits_are_masked(box, app, repository):
+    secret = "ghp_" + "Zq8x" * 9
+    git(box, "commit", "--allow-empty", "-m", f"Use {secret}", env={})
+    assert " Use ghp_***" in app.ask("/diff").text
+    (box.project / f"{secret}.txt").touch()
+    claude_writes(box, "new.py", f"print('{secret}')")
+    text = app.ask("/diff").text
+    assert "ghp_***.txt  untracked" in text
+    assert "+print('ghp_***')" in text
+    assert "Zq8x" not in str(app.messages)
+
+
 def test_a_hunk_in_the_middle_of_a_key_is_masked(box, app, repository):
     lines = [f"{'Xk9m' * 15}{number:04}" for number in range(20)]
     commit(box, {"key.pem": "\n".join(["-----BEGIN PRIVATE KEY-----", *lines])})

@@ -31,6 +31,22 @@ def test_a_reply_runs_with_the_login_shells_key_and_none_was_on_disk(box, app):
     assert set(box.files_holding("new-key")) == {".profile", "runs.jsonl"}
 
 
+def test_a_record_holds_the_path_keyed_digests_and_of_a_key_only_that_there_was_one(box, app):
+    def recorded(key):
+        box.fire(box.turn(), {**HEADLESS, **GATEWAY, "ANTHROPIC_AUTH_TOKEN": key})
+        (path,) = until(lambda: list(box.folder.glob("state/sessions/[!.]*")))
+        box.kill()
+        traces = json.loads(path.read_bytes())["traces"]
+        path.unlink()
+        return traces
+
+    first, second = recorded("one-key"), recorded("another-key")
+    assert first["kept"]["PATH"] == box.env["PATH"]
+    assert first == second
+    (box.folder / "state/digest-key").unlink()
+    assert recorded("one-key")["guards"]["ANTHROPIC_BASE_URL"] != first["guards"]["ANTHROPIC_BASE_URL"]
+
+
 @pytest.mark.parametrize(
     ("session_had", "login_has", "named"),
     [

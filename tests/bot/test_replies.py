@@ -36,6 +36,13 @@ def test_a_reply_continues_the_session(box, app):
     assert box.runs[1]["pid"] == run["pid"]
 
 
+def test_the_folder_on_a_replys_answer_is_masked(box, app):
+    (folder := box.root / ("ghp_" + "Zq8x" * 9) / "app").mkdir(parents=True)
+    app.say("go", stop_card(box, app, cwd=str(folder)))
+    assert "ghp_***/app" in app.wait(2).text
+    assert "Zq8x" not in str(app.messages)
+
+
 def test_each_session_keeps_its_own_environment_and_in_memory_only(box, app):
     cards = {}
     for name, umask in (("first", "077"), ("second", "002")):

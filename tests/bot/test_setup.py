@@ -323,6 +323,15 @@ def test_the_token_is_cached_and_refreshed(app, box):
     assert len(app.calls) == calls
 
 
+@pytest.mark.parametrize("status", [302, 307])
+def test_an_apps_token_follows_no_redirect(app, box, status):
+    app.script = [(status, b"", {"Location": f"{app.origin}/open-apis/im/v1/messages/elsewhere"})]
+    box.fire(box.turn())
+    until(lambda: not app.script)
+    box.settle()
+    assert [path for path, _ in app.calls if "elsewhere" in path] == []
+
+
 def test_a_retry_never_posts_twice(app, box):
     app.unanswered = 1
     box.fire(box.turn())

@@ -6,6 +6,7 @@ import pytest
 
 from fake_feishu import tagged
 from stand_in import StandIn, until
+from transcripts import assistant, thinking
 
 LONG = "I rewrote the importer.\n\nShould I deploy it?"
 ZH = "将消息压缩成简短口语化的中文，去除所有Markdown格式。保留核心信息，最多100字。只输出压缩结果。"
@@ -75,6 +76,15 @@ def test_a_failure_is_never_compressed(box, feishu, provider, use):
     use("compress_all")
     box.fire(box.event("StopFailure", error="server_error"))
     assert (len(feishu.messages), provider.calls) == (1, [])
+
+
+def test_the_provider_gets_no_thinking_and_no_request(box, feishu, provider, use):
+    use("compress_all")
+    box.fire(box.turn(LONG, before=[assistant(thinking("Private musings."))]))
+    box.ask(box.request(command="make"))
+    feishu.wait(2)
+    assert len(provider.calls) == 1
+    assert "musings" not in str(provider.calls)
 
 
 def test_anthropics_protocol_and_the_compressed_card(box, feishu, provider, use):

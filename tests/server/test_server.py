@@ -1,10 +1,13 @@
 """The server's lifetime, and upgrades."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import signal
+import socket
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -66,6 +69,32 @@ def test_a_held_card_is_still_sent_when_files_are_deleted_under_the_server(box, 
     assert "Held?" in app.wait().text
     box.settle()
     assert len(app.messages) == 1
+
+
+def listening_addresses(pid):
+    """Of a process's TCP sockets. IPv6 ones stay in hexadecimal."""
+    own = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(os.readlink(descriptor))
+    rows = [line.split() for table in Path(f"/proc/{pid}/net").glob("tcp*") for line in table.read_text().splitlines()]
+    hosts = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+    return [socket.inet_ntoa(int(host, 16).to_bytes(4, sys.byteorder)) if len(host) == 8 else host for host in hosts]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs /proc")
+def test_a_webhooks_page_listens_on_loopback_only(box, feishu):
+    box.ask(box.request(command="make"))
+    feishu.wait()
+    assert listening_addresses(box.status()["pid"]) == ["127.0.0.1"]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs /proc")
+def test_an_app_opens_no_port(box, app):
+    box.ask(box.request(command="make"))
+    app.wait()
+    app.ask("/status")
+    assert listening_addresses(box.status()["pid"]) == []
 
 
 def test_in_the_foreground_there_is_only_one(box, feishu):
