@@ -16,9 +16,10 @@ import claude_notify as cn
 from claude_notify_bot.cards.request import RequestCard
 from events import RULE, request_event
 from fake_feishu import Message, check_card, tagged
+from fake_mod import Mod
 from sandbox import Desk, decision, keeps_waiting
 from stand_in import until
-from transcripts import append, started
+from transcripts import append, assistant, started
 
 REFUSALS = ["Deny", "Deny and interrupt"]
 
@@ -50,6 +51,7 @@ def test_the_four_buttons(box, app, label, fields, expected, outcome):
     card = app.wait()
     assert list(card.buttons) == ["Approve", "Always allow", *REFUSALS]
     assert "stop asking about Bash(npm install *)" in card.text
+    assert 'only with "Deny"' in card.text
     assert app.click(card, label, **fields) == {"type": "success", "content": f"✓ {label}"}
     assert card.buttons == {}
     assert decision(hook) == expected
@@ -58,6 +60,12 @@ def test_the_four_buttons(box, app, label, fields, expected, outcome):
     assert "npm install x" in card.text
     assert ("stop asking" in card.text) == (label == "Always allow")
     until(lambda: not box.outbox)
+
+
+def test_a_card_opens_with_what_claude_said_just_before(box, app):
+    append(box.transcript, assistant("The build is stale."))
+    box.ask(box.request(command="make"))
+    assert app.wait().text.startswith("Claude: The build is stale.\n")
 
 
 @pytest.mark.smoke
@@ -209,6 +217,29 @@ def test_a_phone_shows_all_that_has_to_be_read(home, tool, arguments, in_sight):
     assert in_sight in Message(body).on_a_phone
 
 
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("a" + " " * 40 + "b", None),
+        ("a" + " " * 41 + "b", "a⟨41 blanks⟩b"),
+        ("a\n" + "\n" * 5 + "b", None),
+        ("a\n" + "\n" * 6 + "b", "a\n⟨6 empty lines⟩\nb"),
+    ],
+    ids=["40 blanks", "41 blanks", "5 lines", "6 lines"],
+)
+def test_more_than_40_blanks_or_5_empty_lines_are_counted(home, command, shown):
+    card = RequestCard(request_event("Bash", command=command), "token")
+    assert (shown or command) in Message(cn.render(card.notice())).text.replace("\xa0", " ")
+
+
+@pytest.mark.parametrize(
+    ("line", "wraps"), [("a" * 32, False), ("a" * 33, True), ("字" * 16, False), ("字" * 17, True)]
+)
+def test_a_command_wraps_unless_each_line_fits_32_columns(home, line, wraps):
+    card = RequestCard(request_event("Bash", command=f"ls\n{line}"), "token")
+    assert ("```" not in Message(cn.render(card.notice())).text) == wraps
+
+
 def test_short_commands_and_file_content_keep_their_fences(home):
     for tool, arguments in [("Bash", {"command": "make"}), ("Write", {"content": "make" + " a" * 50})]:
         card = RequestCard(request_event(tool, **arguments), "token")
@@ -311,6 +342,17 @@ def test_an_answer_in_the_terminal(box, app):
     append(box.transcript, started("call", "Bash", command="make"))
     assert (decision(hook), closed(card)) == (None, "Answered in the terminal")
     assert app.click(card, approve)["content"] == "It was settled in the terminal."
+
+
+def test_the_mod_tells_of_an_answer_that_leaves_no_other_sign(box, app):
+    mod = Mod(box)
+    hook = box.ask(box.request(command="make"), mod.env)
+    card = app.wait()
+    mod.report(about="status", status="waiting")
+    box.settle()
+    mod.report(about="status", status="busy")
+    assert decision(hook) is None
+    assert closed(card) == "Answered in the terminal"
 
 
 def test_expiry(box, app):

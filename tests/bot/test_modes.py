@@ -77,6 +77,13 @@ def test_auto_mode_is_offered_once_the_project_has_been_seen_in_it(box, app, too
     assert decision(hook)["updatedPermissions"] == switching_to("auto")
 
 
+def test_auto_mode_in_one_project_is_no_reason_to_offer_it_in_another(box, app):
+    seen_in_auto_mode(box)
+    (blog := box.root / "blog").mkdir()
+    box.ask(box.request(command="make") | {"cwd": str(blog)})
+    assert list(app.wait().buttons) == ["Approve", "Deny", "Deny and interrupt"]
+
+
 @pytest.mark.parametrize("where", ["user", "project", "option", "afterwards", "subagent"])
 def test_auto_mode_is_not_given_where_the_terminal_would_not_give_it(box, app, where):
     seen_in_auto_mode(box)

@@ -1,5 +1,6 @@
 """The page that the buttons open."""
 
+import json
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import pytest
 
 import callback_server as server
 from browser import Browser, press
+from events import RULE
 from sandbox import decision
 from stand_in import free_port, until
 from transcripts import append, started
@@ -38,6 +40,12 @@ def test_get_never_decides(box, card, hook):
     assert "1 waiting" in box.server("status").stdout
     press(card, "deny")
     assert decision(hook)["behavior"] == "deny"
+
+
+def test_the_button_that_grants_more_stands_below_what_it_grants(box, feishu):
+    box.ask(box.request(suggestions=[RULE], command="npm install x"))
+    source = Browser().open(feishu.wait().link("always")).source
+    assert source.rindex("Bash(npm install *)") < source.index('<button type="submit" class="always">')
 
 
 def test_a_post_from_someone_who_only_saw_the_link_does_not_decide(box, card):
@@ -120,7 +128,7 @@ def test_half_a_form_is_sent_only_by_a_control_of_its_own(box, feishu):
     assert decision(hook)["updatedInput"]["answers"] == {"Q0?": "A"}
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL, signal.SIGHUP])
 def test_an_open_page_outlives_a_server_that_is_killed(box, card, hook, number):
     page = Browser().open(card.link("allow"))
     box.settle()
@@ -138,6 +146,18 @@ def test_an_outcome_outlives_the_server(box, card, hook):
     assert "not with API_KEY=***" in Browser().open(done.url).text
     assert "拒绝运行" in Browser().open(card.link("allow")).text
     assert box.files_holding("Zq8xZq8x12") == box.files_holding(card.link("allow")[-32:]) == []
+
+
+@pytest.mark.parametrize(("hours", "is_told"), [(23.9, True), (24.1, False)])
+def test_a_link_tells_its_outcome_for_a_day(box, card, hook, hours, is_told):
+    press(card, "deny")
+    decision(hook)
+    until(lambda: not box.outbox)
+    box.kill()
+    (path,) = box.folder.glob("state/verdicts/[!.]*")
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), "at": time.time() - hours * 3600}))
+    box.fire(box.turn("Done."))
+    assert ("拒绝运行" in Browser().open(card.link("allow")).text) == is_told
 
 
 def test_a_chat_requests_token_opens_no_page(box, feishu, app, card):

@@ -28,11 +28,15 @@ SUBAGENT = {"agent_id": "a1", "agent_type": "reviewer"}
 @pytest.mark.parametrize(
     ("action", "fields", "expected"),
     [
-        ("allow", {}, {"behavior": "allow"}),
+        ("allow", {"reason": "unsent"}, {"behavior": "allow"}),
         ("always", {}, {"behavior": "allow", "updatedPermissions": [RULE]}),
         ("deny", {"reason": "用 pnpm\r\nplease"}, {"behavior": "deny", "message": "用 pnpm\nplease"}),
         ("deny", {}, {"behavior": "deny", "message": "The user declined this from Feishu."}),
-        ("interrupt", {}, {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True}),
+        (
+            "interrupt",
+            {"reason": "unsent"},
+            {"behavior": "deny", "message": "The user stopped this from Feishu.", "interrupt": True},
+        ),
     ],
 )
 def test_the_four_buttons(box, feishu, action, fields, expected):
@@ -69,6 +73,11 @@ def test_without_a_suggestion_there_is_no_always(box, feishu):
     assert list(card.buttons) == ["批准运行", "拒绝运行", "拒绝并中断"]
     assert Browser().open(card.link("allow").replace("/allow", "/always"), {}).status == 404
     assert hook.poll() is None
+
+
+def test_an_edit_has_labels_of_its_own(box, feishu):
+    box.ask(box.request("Edit", file_path="/a", old_string="a", new_string="b"))
+    assert list(feishu.wait().buttons) == ["批准", "拒绝", "拒绝并中断"]
 
 
 def test_questions(box, feishu):
@@ -198,6 +207,23 @@ def test_where_a_yes_could_have_gone_unseen_nothing_is_interrupted(box, feishu, 
     page = press(card, "interrupt")
     assert ("以终端为准" in page.text, "✓" in page.text) == (True, False)
     assert decision(hook) == {"behavior": "deny", "message": "The user stopped this from Feishu."}
+
+
+@pytest.mark.parametrize(
+    ("name", "has_second", "has_key"), [("Bash", 1, 1), ("Write", 1, 1), ("Read", 0, 1), ("Read", 1, 0)]
+)
+def test_where_no_yes_could_have_gone_unseen_the_turn_is_interrupted(box, feishu, desk, name, has_second, has_key):
+    desk.last_key(100)
+    desk.status("waiting")
+    hook = box.ask(box.request(name), desk.env)
+    card = feishu.wait()
+    if has_second:
+        box.ask(box.request("WebSearch", query="second"), desk.env)
+        feishu.wait(2)
+    if has_key:
+        desk.last_key(0)
+    press(card, "interrupt")
+    assert decision(hook)["interrupt"] is True
 
 
 def test_an_answer_at_the_desk_means_no_card(box, feishu, desk):
@@ -331,6 +357,23 @@ def test_a_subagent_without_a_terminal_is_waited_for_two_minutes(home):
 
 
 @pytest.mark.parametrize(
+    ("env", "from_chat", "seconds"),
+    [
+        (INTERACTIVE, False, 777),
+        ({**INTERACTIVE, "CLAUDE_CODE_SESSION_ATTENDED": "0", "CLAUDE_JOB_DIR": "/job"}, False, 777),
+        ({**HEADLESS, "CLAUDE_CODE_ENTRYPOINT": "claude-vscode"}, False, 777),
+        (HEADLESS, True, 777),
+        (HEADLESS, False, 55),
+    ],
+    ids=["terminal", "background", "IDE", "reply", "headless"],
+)
+def test_how_long_each_kind_of_session_waits(home, env, from_chat, seconds):
+    waits = {"PERMISSION_REQUEST_TIMEOUT": "777", "PERMISSION_HEADLESS_WAIT": "55"}
+    event = hook_event({"cwd": str(home)}, {**env, **waits})
+    assert server.seconds_to_wait(event._replace(from_chat=from_chat)) == seconds
+
+
+@pytest.mark.parametrize(
     "env",
     [
         {"CLAUDE_CODE_ENTRYPOINT": "cli", "CLAUDE_CODE_SESSION_ATTENDED": "0", "CLAUDE_JOB_DIR": "/job"},
@@ -374,7 +417,10 @@ def test_without_a_server_the_card_has_no_buttons(box, feishu, fault):
     assert box.fire(box.request(command="make deploy")) == ""
     card = feishu.wait()
     assert (card.buttons, "make deploy" in card.text, "请到终端处理" in card.text) == ({}, True, True)
-    assert box.cli("doctor").returncode == (fault != "missing")
+    doctor = box.cli("doctor")
+    assert doctor.returncode == (fault != "missing")
+    why = {"missing": "need callback_server.py", "damaged": "is damaged", "port taken": "cannot listen"}
+    assert why.get(fault, "did not start") in re.search("Buttons: .*", doctor.stdout)[0]
 
 
 def test_200_hooks_at_once_start_one_server_and_each_get_their_own_answer(box, feishu):
