@@ -1,10 +1,13 @@
 """/status, /stop, /new, /mute, /help, and messages that quote nothing."""
 
+import json
+import os
 import re
+import time
 
 import pytest
 
-from claude_notify_bot.commands import COMMANDS
+from claude_notify_bot.commands import COMMANDS, command_in
 from fake_app import ChatMessage
 from fake_feishu import tagged
 from fake_mod import Mod
@@ -62,6 +65,12 @@ def test_status_lists_every_live_session_and_those_that_wait_first(box, app):
     assert app.wait(3).text.startswith("Stopped: shop · working")
     press_in_row(app, card, "asking", "Show the answer")
     assert box.reply_to(app, app.wait(4))["session"] == "asking"
+
+
+def test_status_says_for_how_long(box, app):
+    box.fire(box.turn("Done."))
+    Desk(box).status("busy", sessionId="slow", cwd="/shop", statusUpdatedAt=(time.time() - 3 * 3600) * 1000)
+    assert "slow · working 3h" in app.ask("/status").text
 
 
 def test_status_shows_progress_masked_and_refresh_costs_no_call(box, app):
@@ -180,7 +189,33 @@ def test_new_takes_no_path_and_offers_the_recent_projects(box, app, blog):
     assert until(lambda: box.runs)[0]["cwd"] == str(blog)
 
 
+@pytest.mark.parametrize(
+    ("configured", "named"), [({}, "manual mode"), ({"defaultMode": "acceptEdits"}, "accept edits")]
+)
+def test_the_receipt_for_new_names_the_mode_of_a_plain_run(box, app, configured, named):
+    speak(box, "earlier", "Done.", permission_mode="auto")
+    box.settings.write_text(json.dumps({"permissions": configured}))
+    assert app.ask("/new shop HOLD").text.endswith(f", in {named}")
+
+
+def test_after_a_restart_new_offers_only_the_projects_of_the_last_14_days(box, app, blog):
+    until(lambda: len(list(box.folder.glob("state/sessions/[!.]*"))) == 2)
+    box.kill()
+    for path in box.folder.glob("state/sessions/[!.]*"):
+        days = 14.1 if json.loads(path.read_bytes())["id"] == "blog-1" else 13.9
+        os.utime(path, (0, time.time() - days * 86400))
+    box.reboot(app, {})
+    assert [label.split("/")[1] for label in app.ask("/new blog fix it").buttons] == ["shop"]
+
+
 # --- Words that quote nothing
+
+
+def test_a_command_goes_to_the_quoted_session_and_the_next_one_follows(box, app):
+    speak(box, "one", "Go on?", permission_mode="plan")
+    speak(box, "two", "Go on?")
+    assert app.ask("/mode", app.wait()).text.startswith("shop · one is in plan mode")
+    assert app.ask("/mode").text.startswith("shop · one is in plan mode")
 
 
 def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
@@ -208,6 +243,26 @@ def test_mute_and_unmute(box, app, slash):
     assert app.cards == []
     assert "Cards are on" in app.ask(f"{slash}unmute").text
     assert "Still open?" in app.wait().text
+
+
+def test_a_dialog_and_a_failure_get_their_cards_when_the_mute_ends(box, app):
+    box.fire(box.turn("Done."))
+    assert "Muted for 1d" in app.ask("/mute 1d").text
+    desk = Desk(box)
+    desk.status("waiting")
+    box.fire(box.event("Notification", notification_type="elicitation_dialog", message="Fill in the form"), desk.env)
+    box.fire(box.event("StopFailure", error="overloaded", session_id="other"), Desk(box).env)
+    assert app.cards == []
+    app.ask("/unmute")
+    assert app.card_with("Fill in the form")
+    assert app.card_with("overloaded")
+
+
+def test_each_command_has_its_chinese_name_and_claude_codes_panels_have_ours():
+    names = {"状态": "status", "会话": "sessions", "停止": "stop", "新建": "new", "模式": "mode", "模型": "model"}
+    names.update({"改动": "diff", "文件": "file", "静音": "mute", "取消静音": "unmute", "帮助": "help"})
+    names.update(cost="status", usage="status", context="status", resume="sessions")
+    assert {name: command_in(f"/{name}")[0] for name in names} == names
 
 
 @pytest.mark.parametrize(("lang", "words"), [("en", "uncommitted"), ("zh", "还没提交")])

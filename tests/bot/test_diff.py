@@ -33,6 +33,10 @@ def touch(path):
     os.utime(path, (1e9, 1e9))
 
 
+def times_of_change(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
 @pytest.fixture
 def repository(box):
     git(box, "init")
@@ -50,13 +54,13 @@ def test_it_is_masked_and_runs_nothing_that_the_repository_configures(box, app, 
     (box.project / "a.py").write_text("one\nDB_PASSWORD=Xk9mQ2vL7pRw\n")
     (box.project / "b.txt").write_text("two\n")
     claude_writes(box, "新.txt", "new\n")
-    index = (box.project / ".git/index").stat().st_mtime_ns
+    before = times_of_change(box.project)
     text = app.ask("/diff").text
     assert text.startswith("Files: 2, +2 -1\na.py  +1 -1\n")
     assert "-two\n+DB_PASSWORD=***" in text
     assert "+++ b/新.txt\n+new" in text
     assert not (box.root / "ran").exists()
-    assert (box.project / ".git/index").stat().st_mtime_ns == index
+    assert times_of_change(box.project) == before
 
 
 def test_names_new_files_and_the_subjects_of_commits_are_masked(box, app, repository):
@@ -123,16 +127,34 @@ def test_a_repository_above_the_project_gives_only_names(box, app):
     assert "private" not in text
 
 
+def test_a_tracked_file_outside_the_folder_is_shown_if_claude_edited_it(box, app):
+    git(box, "init", folder=box.root)
+    commit(box, {"shared.py": ""}, box.root)
+    claude_writes(box, "../shared.py", "public")
+    box.fire(box.turn(), HEADLESS)
+    assert "+public" in app.ask("/diff").text
+
+
 def test_a_file_behind_a_filter_is_named_only_once_it_has_changed(box, app, repository):
     git(box, "config", "filter.crypt.clean", "base64")
     commit(box, {".gitattributes": "vault* filter=crypt\n", "vault": "private\n"})
     touch(box.project / "vault")
-    assert "vault" not in app.ask("/diff").text
+    text = app.ask("/diff").text
+    assert "vault" not in text
+    assert text.endswith("were not compared: 1.")
     (box.project / "vault").write_text("private, changed\n")
     (box.project / ".gitattributes").unlink()
     text = app.ask("/diff").text
     assert "vault  filtered" in text
     assert "private" not in text
+
+
+def test_a_file_behind_a_filter_that_claude_edited_is_named_though_its_size_is_the_same(box, app, repository):
+    git(box, "config", "filter.crypt.clean", "base64")
+    commit(box, {".gitattributes": "vault* filter=crypt\n", "vault": "private 1\n"})
+    claude_writes(box, "vault", "private 2\n")
+    claude_writes(box, "vault.new", "private 3\n")
+    assert app.ask("/diff").text == "Files: 2, +0 -0\nvault  filtered\nvault.new  filtered"
 
 
 def test_binary_files_and_submodules(box, app, repository):

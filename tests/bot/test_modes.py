@@ -117,3 +117,24 @@ def test_a_model_for_a_terminal(box, app):
     mod.begin_turn()
     assert app.ask("/model sonnet").text.endswith("now uses the model sonnet")
     assert mod.orders[-1]["model"] == "sonnet"
+
+
+def test_a_model_that_claude_code_saves_as_the_default_is_said_to_be_saved(box, app):
+    class Saving(Mod):
+        def _carry_out(self, order):
+            if order["do"] == "setModel":
+                box.settings.write_text(json.dumps({"model": order["model"]}))
+            return super()._carry_out(order)
+
+    Saving(box)
+    assert app.ask("/model sonnet").text.endswith("saved it as your default")
+
+
+def test_a_mode_that_the_session_does_not_report_is_not_confirmed(box, app):
+    class Unmoved(Mod):
+        def _carry_out(self, order):
+            return {}
+
+    box.tune(CONFIRM_SECONDS=0.3)
+    Unmoved(box)
+    assert "has not confirmed" in app.ask("/mode plan").text

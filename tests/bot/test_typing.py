@@ -149,6 +149,13 @@ def test_choosing_a_closed_session_brings_its_answer_and_makes_it_current(box, a
     assert box.reply_to(app, None)["session"] == "quiet"
 
 
+def test_sessions_lists_the_latest_15(box, app):
+    for number in range(16):
+        append(box.transcript.with_name(f"s{number}.jsonl"), {"type": "ai-title", "aiTitle": f"s{number}"})
+        speak(box, f"s{number}", "Done.")
+    assert [label.split(" · ")[1] for label in app.ask("/sessions").buttons] == [f"s{n}" for n in range(15, 0, -1)]
+
+
 def test_another_owners_sessions_are_not_listed_and_take_no_press(box, app):
     box.fire(box.turn("Done.") | {"session_id": "theirs"}, {"CLAUDE_NOTIFY_FEISHU_OWNER_ID": "ou_colleague"})
     speak(box, "mine", "Go on?")
