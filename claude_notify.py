@@ -1675,7 +1675,7 @@ def closing_lines(prose: str) -> list[str]:
     lines: list[str] = []
     paragraphs = 0
     for paragraph in reversed(re.split(r"\n\s*\n", prose)):
-        kept = [line for line in paragraph.split("\n") if line.strip(" -*_") and line.lstrip()[0] not in "|>"]
+        kept = [line for line in paragraph.split("\n") if re.match(r"(?!\s*[|>]).*[^\s*_-]", line)]
         lines[:0] = kept
         if kept and not re.match(r"(?i)\W*(?:option|approach|方案|选项) ?[A-Z0-9一二三](?![a-z])", kept[0]):
             paragraphs += any(not re.match(LIST_ITEM, line) and line[0] not in "# " for line in kept)
@@ -2423,7 +2423,7 @@ class SecretRule(NamedTuple):
 
 TOKEN_START = r"(?<![A-Za-z0-9])"
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
-CUT_SHORT = r"(?<=\S{999})\Z"  # it stands for the closing mark of a long secret, if the text was cut before that
+CUT_SHORT = r"\Z(?<=\S{999})"  # it stands for the closing mark of a long secret, if the text was cut before that
 OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]+|(?<=")[^"$\n][^"\n]*|[^\s"'`$][^\s"'`]*)"""
 QUOTED_VALUE = rf"""[bruN]?["'](?P<secret>[^"'\n$%{{][^"'\n]*)(?:["']|{CUT_SHORT})"""
 CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
@@ -4924,11 +4924,20 @@ class PendingCard:
         return True
 
 
+def bare_notice(event: HookEvent) -> Notice:
+    """All that can be said of an event without reading what it is about."""
+    lang, project = event.settings.lang, project_name(event.settings.project)
+    return Notice(lang, "grey", say(lang, "bare", event.session), project, "", [], as_text=True, session=event.session)
+
+
 def caught_up_plan(event: HookEvent, entry: OutboxEntry, on_stored: Callable[[], None]) -> Plan:
     """The event holds only the last text block. The blocks and thinking before it are worth a moment."""
     patience = Deadline(event.fired + CATCH_UP_SECONDS)
     while True:
-        plan = plan_event(event)
+        try:
+            plan = plan_event(event)
+        except Exception as error:  # silence would say that nothing needs the user
+            plan = Plan(f"a bare one, after {error!r}", bare_notice(event), Topic.DIALOG, digest(event.fields))
         if plan.notice and not entry.file:  # what is owed is on disk before anything else happens
             entry.notice, entry.file = plan.notice._replace(key=entry.notice.key), new_outbox_file(event.session)
             entry.store()

@@ -163,3 +163,9 @@ def test_handing_the_user_an_action_or_pausing_needs_input(ending):
 @pytest.mark.parametrize("ending", ONLY_REPORTS)
 def test_the_same_words_in_a_report_do_not(ending):
     assert cn.find_request((REPORT if ending.isascii() else CHINESE_REPORT) + ending) == ""
+
+
+def test_a_long_message_may_be_cut_at_a_line_of_blanks():
+    ending = "\t\n" + "word " * 797 + "\nGo on, then?"
+    assert len(ending) == 4000
+    assert cn.find_request("Done.\n" + ending) == "Go on, then?"

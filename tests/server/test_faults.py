@@ -11,6 +11,7 @@ import pytest
 
 import claude_notify as cn
 from browser import Browser, press
+from events import hook_event
 from sandbox import INTERACTIVE, Desk, decision, keeps_waiting
 from stand_in import free_port, until
 from transcripts import append, started, user
@@ -94,6 +95,15 @@ def test_a_sender_goes_on_after_an_error_at_a_cards_end(home, feishu, monkeypatc
         outbox.add(cn.OutboxEntry(cn.Notice("en", "red", headline, "", "", []), cn.Destination(feishu.url)))
     until(lambda: not outbox.entries())
     assert len(feishu.messages) == 2
+
+
+def test_an_event_that_cannot_be_read_still_tells_which_session_it_is_from(home, feishu, monkeypatch):
+    monkeypatch.setattr(cn, "find_request", lambda message: [][0])
+    fields = {"hook_event_name": "Stop", "session_id": "s1", "cwd": "/shop", "last_assistant_message": "Go on?"}
+    card = cn.prepare_card(hook_event(fields, {"FEISHU_WEBHOOK_URL": feishu.url, "NOTIFY_LANG": "en"}))
+    card.entry.file.discard()
+    card.entry.attempt()
+    assert feishu.wait()["content"]["text"] == "Claude: session s1 needs you. · shop"
 
 
 def test_a_send_that_works_wakes_the_connection(box, app):
