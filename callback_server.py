@@ -233,7 +233,6 @@ class Peer:
         self._connection, self.reader = connection, reader
         self.watches_keys = False  # a hook of 0.3.0 that still waits after an upgrade cannot
         self._speaking = threading.Lock()
-        self._timer: threading.Timer | None = None
 
     def tell(self, line: str) -> None:
         with self._speaking, contextlib.suppress(OSError):
@@ -262,15 +261,9 @@ class Peer:
         for _ in self.lines():
             pass
 
-    def dismiss_within(self, seconds: float) -> None:
-        self._timer = threading.Timer(seconds, self.dismiss)
-        self._timer.start()
-
     def dismiss(self) -> None:
         self.tell("done")
         self.hang_up()
-        if self._timer:
-            self._timer.cancel()
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -1603,7 +1596,7 @@ BOT_FOLDER = "claude_notify_bot"
 FOLDER_WAS_NAMED = core.STATE / "folder-was-named"
 REGISTER_SECONDS = 4  # for waiting hooks to find a new server before it closes their cards
 CLOSING_SECONDS = 4  # for what is under way when the server leaves
-LET_GO_SECONDS = 0.02  # the longest that a hook waits for its card to reach the disk
+LET_GO_SECONDS = 0.01  # the longest that a hook waits for its own card to reach the disk
 MAX_PROJECTS = 50
 CAFFEINATE = "/usr/bin/caffeinate"  # only macOS has it
 VIGIL_SECONDS = 1
@@ -1637,6 +1630,30 @@ class Vigil:
             while self._anything_waits():
                 time.sleep(VIGIL_SECONDS)
             caffeinate.terminate()
+
+
+class Release:
+    """Lets a hook go once its card is on disk. If that takes long, a bare card stands for it there meanwhile."""
+
+    def __init__(self, event: HookEvent, hook: Peer) -> None:
+        self._event, self._hook = event, hook
+        self._stand_in: core.OutboxFile | None = None
+        self._timer = threading.Timer(LET_GO_SECONDS, self._let_go_early)
+        self._timer.start()
+
+    def _let_go_early(self) -> None:
+        if (destination := self._event.settings.destination) and self._event.name != "SessionEnd":
+            self._stand_in = core.new_outbox_file()
+            OutboxEntry(core.bare_notice(self._event), destination, self._stand_in).store()
+        self._hook.dismiss()
+
+    def let_go(self) -> None:
+        """Its card is on disk, or it gets none."""
+        self._hook.dismiss()
+        self._timer.cancel()
+        self._timer.join()
+        if self._stand_in:
+            self._stand_in.discard()
 
 
 def installed_version() -> list[float]:
@@ -1794,13 +1811,13 @@ class Dispatcher:
 
     # Events.
 
-    def _take_card_event(self, event: HookEvent, peer: Peer) -> None:
+    def _take_card_event(self, event: HookEvent, release: Release) -> None:
         card = None
         if self._has_card_of_its_own(event):
             core.log("no card: the permission request has its own", event)
         else:
-            card = core.prepare_card(event, on_stored=peer.dismiss)
-        peer.dismiss()
+            card = core.prepare_card(event, on_stored=release.let_go)
+        release.let_go()
         if card and event.remarks and not self.bot:
             note_word_of_the_folder()
         if card and card.is_held:
@@ -1879,11 +1896,11 @@ class Dispatcher:
                 self._take_request(event, peer, string(envelope.get("token")), seconds)
             else:
                 with self.under_way:
-                    self._take_card_event(event, peer)
+                    self._take_card_event(event, Release(event, peer))
         else:
             with self.under_way:
-                peer.dismiss_within(LET_GO_SECONDS)
-                self._take_card_event(self._in_context(event, umask), peer)
+                release = Release(event, peer)
+                self._take_card_event(self._in_context(event, umask), release)
 
     # Orders from the command line, and from the server before us.
 

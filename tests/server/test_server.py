@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from fake_app import APP_ID, OWNER, ChatMessage
-from sandbox import HEADLESS, INTERACTIVE, Desk, copy_product, decision, keeps_waiting, set_constants
+from sandbox import HEADLESS, INTERACTIVE, SESSION, Desk, copy_product, decision, keeps_waiting, set_constants
 from stand_in import until
 
 
@@ -130,15 +130,20 @@ def test_a_keystroke_frees_a_subagents_dialog_from_a_frozen_server(box, feishu):
     assert decision(hook) is None
 
 
-def test_a_stop_hook_is_let_go_only_once_its_card_is_on_disk(box, feishu):
-    box.tune(LET_GO_SECONDS=30)
+@pytest.mark.parametrize(("patience", "words"), [(30, "Shall I go on?"), (0.001, f"session {SESSION} needs you")])
+def test_a_stop_hook_is_let_go_only_once_its_card_or_a_bare_one_is_on_disk(box, feishu, patience, words):
+    box.tune(LET_GO_SECONDS=patience)
     box.fire(box.turn("Done."))
+    box.configure(NOTIFY_LANG="en")
     pid, feishu.down = box.status()["pid"], True
+    if patience < 1:  # the server never gets past reading this
+        os.mkfifo(box.folder / "state/muted-until")
     event = box.turn("An answer. " * 50_000 + "\n\nShall I go on?")
     box.run(["sh", "-c", f"{box.command()[2]}; kill -9 {pid}"], stdin=event)
+    (box.folder / "state/muted-until").unlink(missing_ok=True)
     feishu.down = False
     box.fire(box.turn("Done."))
-    assert "Shall I go on?" in feishu.wait().text
+    assert words in feishu.wait().text
 
 
 def test_a_held_card_is_held_by_the_next_server_too(box, feishu):
