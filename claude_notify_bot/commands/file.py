@@ -30,10 +30,13 @@ SEARCHED_AT_ONCE = 1_000_000  # characters
 
 
 def has_secret(content: bytes) -> bool:
-    is_utf_16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    if b"\0" in content[:8000] and not is_utf_16:  # it is no text
+    """NULs make no file binary: a rotated log has them, as do a tar file and UTF-16."""
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        content = core.encode_text(content.decode("utf-16", "replace"))
+    opening = content.lstrip(b"\0")[:8000].replace(b"\0", b"")
+    if len(re.findall(rb"[\x01-\x07\x0e-\x1a]", opening)) > len(opening) // 25:  # random bytes have twice as many
         return False
-    text = content.decode("utf-16" if is_utf_16 else "utf-8", "replace")
+    text = content.replace(b"\0", b"").decode("utf-8", "replace")
     pieces = (
         text[start : start + SEARCHED_AT_ONCE + core.SCAN_BYTES] for start in range(0, len(text), SEARCHED_AT_ONCE)
     )
