@@ -304,7 +304,10 @@ WORDING = {
     "show_answer": ("查看答复", "Show the answer"),
     "changes": ("改动", "Changes"),
     "no_changes": ("没有改动。", "There are none."),
-    "commits": ("改动都已提交。会话开始以来的提交：", "All is committed. Since the session began:"),
+    "commits": (
+        "已跟踪的改动都已提交。会话开始以来的提交：",
+        "All that git tracks is committed. Since the session began:",
+    ),
     "untracked": ("未跟踪", "untracked"),
     "binary": ("二进制", "binary"),
     "submodule": ("子模块", "submodule"),

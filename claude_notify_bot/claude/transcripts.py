@@ -73,6 +73,11 @@ def tasks_of_turn(transcript: Path, when: float) -> dict[str, bool]:
     return tasks
 
 
+def words_in(text: str) -> set[str]:
+    """A formatter changes short runs of signs. A long one may be a password."""
+    return set(re.findall(r"\w+|[^\w\s]{5,}", text))
+
+
 def written_by_claude(transcript: Path) -> dict[str, set[str]]:
     """For each file that the session or its subagents wrote or edited, the words that they put there."""
     written: dict[str, set[str]] = {}
@@ -84,7 +89,7 @@ def written_by_claude(transcript: Path) -> dict[str, set[str]]:
                 if call.get("name") in core.EDITING_TOOLS:
                     name = os.path.realpath(os.path.join(string(entry.get("cwd")), string(arguments.get("file_path"))))
                     text = string(arguments.get("content") or arguments.get("new_string"))
-                    written.setdefault(name, set()).update(re.findall(r"\w+", text))
+                    written.setdefault(name, set()).update(words_in(text))
     return written
 
 

@@ -11,7 +11,7 @@ import claude_notify as core
 from claude_notify import Block, BlockKind, Notice, Problem, note, plain, visible
 from claude_notify_bot.cards.books import first_page
 from claude_notify_bot.claude.launch import Launch, environment_of
-from claude_notify_bot.claude.transcripts import began_at, written_by_claude
+from claude_notify_bot.claude.transcripts import began_at, words_in, written_by_claude
 from claude_notify_bot.commands.message import MessageHandler
 from claude_notify_bot.git import Repository
 from claude_notify_bot.session import Session
@@ -86,7 +86,7 @@ class Changes:
         if is_filtered or file.is_symlink() or not file.is_file() or file.stat().st_size > MAX_DIFF_BYTES:
             return
         content = file.read_bytes()
-        if set(re.findall(r"\w+", content.decode("utf-8", "replace"))) <= self._written[str(file)]:
+        if words_in(content.decode("utf-8", "replace")) <= self._written[str(file)]:
             del self._withheld[path]
             self._counts[path] = len(content.splitlines()), 0
             self._diff += b"\n+".join([b"--- /dev/null\n+++ b/" + os.fsencode(path), *content.splitlines()]) + b"\n"

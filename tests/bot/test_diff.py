@@ -102,6 +102,7 @@ def test_untracked_files_are_only_named_unless_every_word_is_claudes(box, app, r
     for name in (".pgpass", ".netrc", "master.key", ".env", "link"):
         claude_writes(box, name, "HOST=\n")
         (box.project / name).write_text("HOST=private\n")
+    (box.project / ".env").write_text("HOST=!@#%^&*\n")
     (box.project / "theirs.txt").write_text("private")
     (box.project / "link").unlink()
     (box.project / "link").symlink_to(box.folder / ".env")
