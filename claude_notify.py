@@ -4325,11 +4325,14 @@ def question_block(question: Json, lang: str, conceal: Conceal) -> Block:
 
 
 def with_blanks_counted(block: Block, lang: str) -> Block:
-    """A long run of them would push what follows out of sight. Markdown draws none."""
-    text = block.text or '""'
-    if block.kind is not BlockKind.PLAN:
-        text = re.sub(r"[ \t\xa0\u3000][ \t\xa0\u3000]{40,}", lambda run: say(lang, "blanks", len(run[0])), text)
-        text = re.sub(r"\n(?:[^\S\n]*\n){6,}", lambda run: say(lang, "empty_lines", run[0].count("\n") - 1), text)
+    """A long run of them would push what follows out of sight."""
+
+    def counted(run: re.Match[str]) -> str:
+        pads_a_cell = block.kind is BlockKind.PLAN and run.string.startswith("|", run.end())
+        return " " if pads_a_cell else say(lang, "blanks", len(run[0]))
+
+    text = re.sub(r"[ \t\xa0\u3000][ \t\xa0\u3000]{40,}", counted, block.text or '""')
+    text = re.sub(r"\n(?:[^\S\n]*\n){6,}", lambda run: say(lang, "empty_lines", run[0].count("\n") - 1), text)
     return block._replace(text=text)
 
 

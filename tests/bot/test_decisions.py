@@ -209,6 +209,9 @@ LONG_COMMAND = "cd app && npm ci && npm run build && rm -rf ../data"
         ("WebFetch", {"url": "https://docs.example.com.a.very.long.name.evil.example/"}, "evil.example"),
         ("mcp__ci__run", {"steps": [{"run": LONG_COMMAND}]}, LONG_COMMAND),
         ("ExitPlanMode", {"plan": f"Then:\n```sh\n{LONG_COMMAND} *_*\n```"}, f"{LONG_COMMAND} *_*"),
+        ("ExitPlanMode", {"plan": "```\nls" + "\n" * 501 + "rm -rf ~\n```"}, "ls\n⟨500 empty lines⟩\nrm -rf ~"),
+        ("ExitPlanMode", {"plan": "```\nls" + " " * 1200 + "; rm -rf ~\n```"}, "ls⟨1,200 blanks⟩; rm -rf ~"),
+        ("ExitPlanMode", {"plan": "| step | why |\n|-|-|\n| build" + " " * 50 + "| first |"}, "| build | first |"),
     ],
 )
 def test_a_phone_shows_all_that_has_to_be_read(home, tool, arguments, in_sight):
