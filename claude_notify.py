@@ -2432,9 +2432,10 @@ CREDENTIAL_HINTS = "pass pwd secret token key"
 AFTER_A_GETTER = r"(?:(?<=env\()|(?<=get\()|(?<=fetch\()|(?<=default\()|(?<=define\()|(?<=Property\())"
 CHINESE_WORD = "密码|密钥|秘钥|口令|令牌"
 HAS_LETTER_AND_DIGIT = r"[!-~]{0,99}?(?:[A-Za-z][!-/:-@_]*[0-9]|[0-9][!-/:-@_]*[A-Za-z])"
+HASH_NAME = "bcrypt|scrypt|argon2|pbkdf2|sha|md5|aes|rsa|base64|ed25519"
 # What kind of password it is, as in 密码是 bcrypt 哈希.
 ABOUT_IN_CHINESE = (
-    r"(?i:bcrypt|scrypt|argon2|pbkdf2|sha|md5|aes|rsa|base64|ed25519)[0-9-]*(?:id)?(?![!-~])"
+    rf"(?i:{HASH_NAME})[0-9-]*(?:id)?(?![!-~])"
     r"|[A-Za-z-]{1,20}[0-9]{0,3}`? ?(?:哈希|散列|加密|编码|格式|生成|签名|算法|字段|类型)"
 )
 
@@ -2585,6 +2586,11 @@ SECRET_RULES = [
         "value",
         rf"""(?:name|key)["']?[:=] ?["']?{CREDENTIAL_NAME}["']?"""
         rf"""[\s,+-]{{1,60}}["']?value["']?[:=] ?["']?{OPTION_VALUE}""",
+    ),
+    SecretRule(
+        "The password is Xk9mQ2vL7pRw",
+        "password",
+        rf"""assword is ["'`]?(?={HAS_LETTER_AND_DIGIT})(?![$<~/.*]|(?i:{HASH_NAME})[0-9]*\b)(?P<secret>[!#-&(-_a-~]{{6,}})""",
     ),
     SecretRule(
         "数据库密码：Xk9mQ2vL7pRw",

@@ -109,6 +109,7 @@ def test_masking_keeps_what_is_around_a_secret():
         "http://localhost:3000?email=a@b.example postgres://app:${PASSWORD}@db",
         "API_KEY=process.env.API_KEY SSH_KEY=keys/id_rsa password=db_password API_KEY=get_key() KEY=$(cat key)",
         "cache_key=3f786850e387550fdab836ed7e6dc881de23001b",
+        "The password is required, and the password is SHA256-hashed. A password is `$PASSWORD1`",
         "The key: keep it simple. Tests pass: 1234567",
         '{"forgotPassword": "Forgot your password?", "password": "请输入密码", "secret": "Keep it to yourself."}',
         "密码是 bcrypt 哈希，密钥为 AES-256，令牌是 Base64 编码，密码 reset 流程",
