@@ -2590,7 +2590,8 @@ SECRET_RULES = [
     SecretRule(
         "The password is Xk9mQ2vL7pRw",
         "password",
-        rf"""assword is ["'`]?(?={HAS_LETTER_AND_DIGIT})(?![$<~/.*]|(?i:{HASH_NAME})[0-9]*\b)(?P<secret>[!#-&(-_a-~]{{6,}})""",
+        rf"""assword is ["'`]?(?={HAS_LETTER_AND_DIGIT})(?![$<~/.*]|(?i:{HASH_NAME})[0-9]*\b)"""
+        r"(?P<secret>[!#-&(-_a-~]{6,})",
     ),
     SecretRule(
         "数据库密码：Xk9mQ2vL7pRw",

@@ -39,7 +39,6 @@ from claude_notify_bot.feishu.files import FILE_SECONDS, FILES, was_sent_to
 from claude_notify_bot.listener import Listeners
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.questions import Questions
-from claude_notify_bot.sessions import MAX_SESSIONS, RECORDS
 from claude_notify_bot.setup import check_chat, check_sessions, setup_app
 from claude_notify_bot.topics import Mention, Topics
 from claude_notify_bot.trial import Trial, await_link
@@ -217,6 +216,7 @@ class Bot:
         for run in self._courier.runs():
             run.close_if_idle()
         self._questions.tidy()
+        self._sessions.tidy()
         self._courier.watch_modes()
         with self._lock:
             for key in [key for key, chat in self._chats.items() if chat.is_retired()]:
@@ -224,7 +224,6 @@ class Bot:
         core.prune(FILES, FILE_SECONDS, 2000)
         core.prune(BOOKS, core.CARD_SECONDS, MAX_BOOKS)
         core.prune(CHOICES, core.DAY, 100)
-        core.prune(RECORDS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
     def give_up(self) -> None:
         for session in self._sessions.all():

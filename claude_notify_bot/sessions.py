@@ -74,11 +74,23 @@ class Sessions:
             session = self._by_id.pop(session_id, None) or Session(session_id, launch, self._world, parent=parent)
             self._by_id[session_id] = session
             if len(self._by_id) > MAX_SESSIONS:
-                unused = (each for each in self._by_id.values() if not (each.bridge or each.run or each.has_work))
-                oldest = self._by_id.pop(next(unused, session).id)
-                self._stored.pop(oldest.id, None)
-                core.remove(RECORDS / core.digest(oldest.id))
+                self._forget(next(iter(self._unused()), session))
             return session
+
+    def _unused(self) -> list[Session]:
+        return [each for each in self._by_id.values() if not (each.bridge or each.run or each.has_work)]
+
+    def _forget(self, session: Session) -> None:
+        del self._by_id[session.id]
+        self._stored.pop(session.id, None)
+        core.remove(RECORDS / core.digest(session.id))
+
+    def tidy(self) -> None:
+        with self._lock:
+            for session in self._unused():
+                if max(session.launch.as_of, session.last_card) < time.time() - core.CARD_SECONDS:
+                    self._forget(session)
+        core.prune(RECORDS, core.CARD_SECONDS, 2 * MAX_SESSIONS)
 
     def add_new(self, launch: Launch, title: str, parent: Session | None = None) -> Session:
         """One that a run of ours is to make."""

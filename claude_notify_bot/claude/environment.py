@@ -8,6 +8,7 @@ import hmac
 import os
 import re
 import secrets
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from claude_notify_bot.claude.system import login_environment
 from claude_notify_bot.wording import say
 
 DIGEST_KEY = core.STATE / "digest-key"
+KEY_LOCK = threading.Lock()
 # They only name files, and a login shell cannot know them for a session that set its own.
 KEPT_VARIABLES = r"PATH|SHELL|LANG|CLAUDE_CONFIG_DIR|XDG_CONFIG_HOME|GIT_CONFIG_(?:GLOBAL|SYSTEM|NOSYSTEM)"
 # They choose the gateway, the provider or the proxy, or may limit Claude Code. It shows hooks no OAuth token.
@@ -28,9 +30,10 @@ CREDENTIALS = r"\w+_(?:KEY|TOKEN|SECRET)"  # they are renewed, so it only counts
 
 @functools.cache
 def digest_key() -> bytes:
-    if not string(core.read_state(DIGEST_KEY).get("key")):
-        core.write_state(DIGEST_KEY, {"key": secrets.token_hex(32)})
-    return string(core.read_state(DIGEST_KEY).get("key")).encode()
+    with KEY_LOCK:  # or two sessions that speak at once would each make one
+        if not string(core.read_state(DIGEST_KEY).get("key")):
+            core.write_state(DIGEST_KEY, {"key": secrets.token_hex(32)})
+        return string(core.read_state(DIGEST_KEY).get("key")).encode()
 
 
 def keyed_digest(text: str) -> str:

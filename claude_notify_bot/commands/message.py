@@ -83,6 +83,16 @@ def choice_card(lang: str, headline: str, text: str) -> Notice:
     return Notice(lang, "blue", say(lang, headline), "", "", [plain(core.short_line(text, 300) or "…")])
 
 
+def labels_of(sessions: list[Session]) -> dict[str, str]:
+    """By id. Those that share a name are told apart by when they last spoke."""
+    names, labels = [session.name for session in sessions], {}
+    for session, name in zip(sessions, names):
+        labels[session.id] = name
+        if names.count(name) > 1:
+            labels[session.id] += time.strftime(" · %m-%d %H:%M:%S", time.localtime(session.launch.as_of))
+    return labels
+
+
 class MessageHandler:
     """`chosen` is the session that the owner picked, once we had asked."""
 
@@ -162,6 +172,6 @@ class MessageHandler:
 
     def ask_which(self, sessions: list[Session]) -> None:
         if sessions:
-            self.offer("which_session", {session.id: session.name for session in sessions})
+            self.offer("which_session", labels_of(sessions))
         else:
             self.voice.conclude(say(self.lang, "hint"))

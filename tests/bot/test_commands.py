@@ -208,7 +208,23 @@ def test_after_a_restart_new_offers_only_the_projects_of_the_last_14_days(box, a
     assert [label.split("/")[1] for label in app.ask("/new blog fix it").buttons] == ["shop"]
 
 
+def test_a_server_that_stays_up_forgets_a_session_after_14_days(box, app):
+    box.tune(CARD_SECONDS=1)
+    speak(box, "old", "Go on?")
+    until(lambda: "No session is open" in app.ask("/sessions").text)
+    assert "no session has run" in app.ask("/new shop fix it").text
+
+
 # --- Words that quote nothing
+
+
+def test_sessions_of_one_name_are_told_apart_in_a_choice(box, app):
+    speak(box, "twin", "Go on?")
+    time.sleep(1)
+    speak(box, "twin", "Go on?", session_id="other")
+    labels = list(app.ask("yes").buttons)
+    assert len(labels) == 2
+    assert all(label.startswith("shop · twin · ") for label in labels)
 
 
 def test_a_command_goes_to_the_quoted_session_and_the_next_one_follows(box, app):
