@@ -5,7 +5,7 @@
 The parts are hook, tls, page, chat, replies, commands, files, sessions, status and text.
 It installs into a throw-away HOME, with the interpreter that runs it, and talks to stand-ins on loopback.
 The inputs are drawn anew on each run. `tls` needs openssl.
-See also benchmark_load.py and benchmark_client.py.
+See also benchmark_load.py, benchmark_client.py and benchmark_windows.py.
 """
 
 import argparse
@@ -17,11 +17,15 @@ import ssl
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import claude_notify as cn
 from browser import Browser
 from fake_app import FeishuApp
 from fake_feishu import Feishu
@@ -37,6 +41,23 @@ rng = random.Random()
 
 def prose(words):
     return " ".join(rng.choices(WORDS.split(), k=words)) + "."
+
+
+def code(length):
+    """Real source, from files of Python's own library that are drawn at random."""
+    paths, text = list(Path(sysconfig.get_path("stdlib")).glob("*.py")), ""
+    while len(text) < length:
+        source = rng.choice(paths).read_text(encoding="utf-8")
+        if not cn.find_secrets(source):  # which would need another press
+            text += source
+    return text[:length]
+
+
+def log_lines(length):
+    lines = (
+        f"12:{rng.randrange(60):02} INFO GET /items/{rng.getrandbits(30)} 200 {prose(3)}\n" for _ in range(length // 40)
+    )
+    return "".join(lines).encode()[:length].decode(errors="ignore")
 
 
 def steps(calls, result_bytes=6000, written_words=0):
@@ -134,9 +155,15 @@ class Bench:
         small = self.box.request(command="npm install left-pad")
         self.report(f"Permission, {where}, server not yet up", lambda: self.approve(small, cold=True))
         self.report(f"Permission, {where}", lambda: self.approve(small))
-        for name, words in (("3 KB", 330), ("30 KB", 3300), ("1 MB", 110_000)):
-            write = self.box.request("Write", file_path="/a", content=prose(words).replace(" the ", "\n"))
-            self.report(f"Permission, {where}, {name} Write", lambda write=write: self.approve(write))
+        for name, length in (("3 KB", 3000), ("30 KB", 30_000), ("1 MB", 1_000_000)):
+            for kind, text in (("prose", prose(length // 9).replace(" the ", "\n")), ("code", code(length))):
+                old, new = text[: len(text) // 2], text[len(text) // 2 :]
+                for tool_name, arguments in (
+                    ("Write", {"content": text}),
+                    ("Edit", {"old_string": old, "new_string": new}),
+                ):
+                    event = self.box.request(tool_name, file_path="/a", **arguments)
+                    self.report(f"Permission, {where}, {name} {tool_name} of {kind}", partial(self.approve, event))
 
 
 class ChatBench(Bench):
@@ -198,10 +225,10 @@ class ChatBench(Bench):
         self.finish_run()
         return times
 
-    def reply_to_terminal(self, mod, is_working=False):
+    def reply_to_terminal(self, mod, words, is_working=False):
         if is_working:
             mod.begin_turn()
-        to_receipt = self.until_reaction(self.say("go"))
+        to_receipt = self.until_reaction(self.say(prose(words)))
         mod.end_turn()
         self.box.settle()
         return {"receipt": to_receipt}
@@ -313,7 +340,6 @@ def time_replies(box, runs):
         card = bench.first_card()
         bench.report("Reply to a run of ours", partial(bench.reply_to_run, to=card))
         bench.report("Unquoted reply to a run of ours", bench.reply_to_run)
-        bench.report("Reply after a reboot, with /bin/sh", partial(bench.reply_after_reboot, card))
         post = {"content": [[{"tag": "text", "text": "HOLD"}, {"tag": "img", "image_key": "i"}]]}
         for name, size in (("2 MB", 2_000_000), ("20 MB", 20_000_000)):
             app.files["i"] = ("image", rng.randbytes(size))
@@ -322,8 +348,9 @@ def time_replies(box, runs):
             assert "Attached: " in box.runs[-1]["prompt"]
         bench.report("/new", partial(bench.new_run, card))
         mod = bench.open_terminal()
-        bench.report("Unquoted reply to a terminal", partial(bench.reply_to_terminal, mod))
-        bench.report("Unquoted reply into a terminal's running turn", partial(bench.reply_to_terminal, mod, True))
+        for words in (20, 200, 2000):
+            bench.report(f"{words} words to a terminal", partial(bench.reply_to_terminal, mod, words))
+            bench.report(f"{words} words into its running turn", partial(bench.reply_to_terminal, mod, words, True))
 
 
 def time_commands(box, runs):
@@ -338,8 +365,9 @@ def time_commands(box, runs):
         ):
             bench.report_answer(command, command, expected)
         for name, words in (("10 KB", 1100), ("100 KB", 11_000)):
-            (box.project / "new.txt").write_text(prose(words).replace(" the ", "\n"))
-            bench.report_answer(f"/diff of {name}", "/diff", "new.txt", card)
+            (box.project / "new.txt").write_text(text := prose(words).replace(" the ", "\n"))
+            append(box.transcript, assistant(tool("Write", file_path=str(box.project / "new.txt"), content=text)))
+            bench.report_answer(f"/diff of {name}", "/diff", "+++ b/new.txt", card)
         bench.report_answer("/mode, to show it", "/mode", "is in manual mode")
         bench.report("/mode, to change a run's", bench.change_mode)
         bench.report("/mode plan, in a terminal", partial(bench.enter_plan_mode, bench.open_terminal()))
@@ -354,7 +382,10 @@ def time_files(box, runs):
     text = prose(150_000).replace(" the ", "\n").encode()
     files = [
         ("1 KB of text", "small.txt", "file", text[:1000]),
-        ("1 MB of text", "large.txt", "file", text[:1_000_000]),
+        ("1 MB of prose", "large.txt", "file", text[:1_000_000]),
+        ("1 MB of code", "large.py", "file", code(1_000_000).encode()),
+        ("30 MB of a log", "build.log", "file", log_lines(30_000_000).encode()),
+        ("a 1 MB picture", "icon.png", "image", b"\x89PNG\r\n\x1a\n\0" + rng.randbytes(1_000_000)),
         ("a 10 MB picture", "chart.png", "image", b"\x89PNG\r\n\x1a\n\0" + rng.randbytes(10_000_000)),
         ("a 30 MB archive", "build.zip", "file", b"PK\3\4\0" + rng.randbytes(30_000_000)),
     ]
@@ -377,6 +408,10 @@ def time_sessions(box, runs):
             box.settle()
             until(lambda count=count: len(list((box.folder / "state" / "sessions").glob("[!.]*"))) == count)
             bench.report_answer(f"/sessions with {count} records", "/sessions", f"closed{count - 1}")
+            box.fire({**bench.turn(), "session_id": f"closed{count - 1}", "permission_mode": "default"}, HEADLESS)
+            bench.report(
+                f"Reply after a reboot, with {count} records", partial(bench.reply_after_reboot, app.cards[-1])
+            )
 
 
 def time_status(box, runs):

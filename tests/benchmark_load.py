@@ -71,13 +71,20 @@ def waiting(box, app):
 
 
 def idle(box, app):
+    for number in range(199):
+        box.transcript = box.transcript.with_name(f"{number}.jsonl")
+        box.fire(box.turn("Shall I go on?") | {"session_id": str(number)}, HEADLESS)
+        box.close_finished()
     Mod(box).end_turn("Shall I go on?")
-    app.wait()
+    app.wait(200)
+    until(lambda: len(list(box.folder.glob("state/sessions/[!.]*"))) == 200)
     time.sleep(6)
     server, bridge = [box.status()["pid"]], box.processes("--bridge")
     before = wake_ups(server), wake_ups(bridge)
     time.sleep(60)
-    print(f"Idle server: {megabytes(server, 'Rss'):.0f} MB (RSS), {wake_ups(server) - before[0]} wake-ups in 60 s")
+    print(
+        f"Idle server, 200 sessions: {megabytes(server, 'Rss'):.0f} MB (RSS), {wake_ups(server) - before[0]} wake-ups in 60 s"
+    )
     print(f"Idle bridge: {megabytes(bridge):.1f} MB (PSS), {wake_ups(bridge) - before[1]} wake-ups in 60 s", flush=True)
 
 

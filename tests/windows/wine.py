@@ -77,11 +77,14 @@ class Windows:
         with (self.folder / ".env").open("a") as file:
             file.writelines(f"{name}={value}\n" for name, value in variables.items())
 
-    def hook(self, name, **fields):
-        """Start the registered command."""
+    def command(self, name):
+        """The one that is registered for an event."""
         hooks = json.loads((self.home / ".claude/skills/feishu-notify/hooks/hooks.json").read_bytes())["hooks"]
         entry = hooks[name][0]["hooks"][0]
-        process = self.start(entry["command"], *entry["args"])
+        return [entry["command"], *entry["args"]]
+
+    def hook(self, name, **fields):
+        process = self.start(*self.command(name))
         event = {"hook_event_name": name, "session_id": SESSION, "cwd": self.path(self.project), **fields}
         process.stdin.write(json.dumps(event).encode())
         process.stdin.close()
