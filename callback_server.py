@@ -758,23 +758,25 @@ class RequestRecord:
         self.file = core.OutboxFile(path, "r+b" if path.exists() else "x+b")
         self.earlier = self.file.read()  # what the server before us wrote
         self.key = string(mapping(self.earlier.get("notice")).get("key")) or secrets.token_hex(12)
-        self._event, self._watch = event, watch
+        assert event.settings.destination
+        self._event, self._has_plain_card = event, False
+        self._entry = OutboxEntry(core.bare_notice(event)._replace(key=self.key), event.settings.destination, self.file)
+        self._entry.fired, self._entry.watch = event.fired, watch
+        self._entry.project = core.project_digest(event.settings)
         core.remove(VERDICTS / core.digest(token))
 
-    @functools.cached_property
-    def _plain_card(self) -> OutboxEntry:
-        event, notice = self._event, core.plan_request(self._event).notice
-        assert notice and event.settings.destination
-        entry = OutboxEntry(notice._replace(key=self.key), event.settings.destination, self.file)
-        entry.fired, entry.watch, entry.project = event.fired, self._watch, core.project_digest(event.settings)
-        return entry
+    def owe_bare_card(self) -> None:
+        """Enough for the moment until the card with buttons is out, and it costs no second search for secrets."""
+        self._entry.store()
 
     def owe_plain_card(self) -> None:
-        self._plain_card.store()
+        if not self._has_plain_card and (notice := core.plan_request(self._event).notice):
+            self._entry.notice, self._has_plain_card = notice._replace(key=self.key), True
+        self._entry.store()
 
     def owe_nothing(self) -> None:
         """A webhook cannot tell a second post from a new card, so the next server must not send one."""
-        self.file.write(core.encode({**self._plain_card.record(), "is_shown": True}))
+        self.file.write(core.encode({**self._entry.record(), "is_shown": True}))
 
 
 class Signs:
@@ -886,7 +888,7 @@ class Request:
     """A permission request that hooks wait on. Only `decide` ever approves."""
 
     def __init__(self, event: HookEvent, token: str, seconds: float, requests: Requests) -> None:
-        self.event, self.token, self.identity = event, token, core.digest(event.fields)
+        self.event, self.token = event, token
         app, lang = event.settings.app, event.settings.lang
         self.verdict = Verdict(lang, offered_actions(event), core.fingerprint(app) if app else "")
         self.is_being_stopped = False
@@ -1013,9 +1015,10 @@ class Request:
                 self.view.resume(earlier)
                 self.verdict.show()
         else:
-            self.record.owe_plain_card()
+            self.record.owe_bare_card()
         ending = self.look()
         if not ending and self._is_held():
+            self.record.owe_plain_card()
             with self._requests.terminals.holding(self._signs.desk, self.event):
                 while not ending and self._is_held():
                     ending = self._pause()
@@ -1100,7 +1103,7 @@ class Requests:
         request = Request(event, token or secrets.token_hex(16), seconds, self)
         with self._registering:
             for other in self.waiting():
-                if other.identity == request.identity and other.event.client == event.client and other.join(hook):
+                if other.event.client == event.client and other.event.fields == event.fields and other.join(hook):
                     return other, False
             request.join(hook)
             self._by_token[request.token] = request

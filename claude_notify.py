@@ -334,8 +334,6 @@ def connect_to_server() -> _socket.socket | None:
 
 def spawn_server(script: str, bequest: bytes = b"") -> None:
     """Returns once it listens, or has failed to."""
-    import threading
-
     # It outlives the session, and must have none of its keys or proxies.
     environment = {name: os.environ[name] for name in SERVER_VARIABLES.split() if name in os.environ}
     environment["CLAUDE_CONFIG_DIR"] = CLAUDE_DIR
@@ -346,6 +344,7 @@ def spawn_server(script: str, bequest: bytes = b"") -> None:
         os.close(server_input)
         os.close(server_output)
         pipe.write(bequest)
+    import threading  # while it starts
 
     def await_readiness() -> None:
         os.read(ready, 1)  # it closes its output when it is ready

@@ -82,9 +82,8 @@ def idle(box, app):
     server, bridge = [box.status()["pid"]], box.processes("--bridge")
     before = wake_ups(server), wake_ups(bridge)
     time.sleep(60)
-    print(
-        f"Idle server, 200 sessions: {megabytes(server, 'Rss'):.0f} MB (RSS), {wake_ups(server) - before[0]} wake-ups in 60 s"
-    )
+    memory = megabytes(server, "Rss")
+    print(f"Idle server, 200 sessions: {memory:.0f} MB (RSS), {wake_ups(server) - before[0]} wake-ups in 60 s")
     print(f"Idle bridge: {megabytes(bridge):.1f} MB (PSS), {wake_ups(bridge) - before[1]} wake-ups in 60 s", flush=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import claude_notify as core
 from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label
-from claude_notify import Block, HookEvent, Json, Notice, mappings, note, plain, string
+from claude_notify import Block, HookEvent, Json, Notice, mapping, mappings, note, plain, string
 from claude_notify_bot.cards.controls import callback_button, submit_button, text_input
 from claude_notify_bot.cards.pages import page_of, paginate
 from claude_notify_bot.wording import say
@@ -25,10 +25,9 @@ class RequestCard:
         self._actions = offered_actions(event)
         self._grants = grant_blocks(event)
         length = core.search_length(self._fields, core.MAX_REQUEST_LENGTH)
-        is_too_large = len(core.encode(self._fields.get("tool_input"))) > 2 * length  # then the rest is not searched
-        self._request = core.MaskedRequest(
-            self._fields, self._lang, list(self._grants.values()), 3 * core.MAX_BODY_BYTES if is_too_large else length
-        )
+        if sum(len(string(value)) for value in mapping(self._fields.get("tool_input")).values()) > length:
+            length = 3 * core.MAX_BODY_BYTES  # only its opening will be shown
+        self._request = core.MaskedRequest(self._fields, self._lang, list(self._grants.values()), length)
         self._masked_blocks = self._request.masked
         size = sum(len(core.encode_text(block.text)) for block in self._masked_blocks)
         self._is_too_large = self._request.is_cut or size > core.MAX_REQUEST_LENGTH
