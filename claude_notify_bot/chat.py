@@ -209,7 +209,8 @@ class Chat:
     def _on_connect(self) -> None:
         self._services.outbox.wake()
         for owner in {core.fingerprint(owner.app): owner for owner in self._owners.values()}.values():
-            if chat := core.read_state(CHATS / core.fingerprint(owner.app)):
+            chat = core.read_state(CHATS / core.fingerprint(owner.app))
+            if string(chat.get("chat_id")):
                 self._inbox.note_catching_up(+1)
                 start_thread(self._keep_catching_up, owner, chat)
 

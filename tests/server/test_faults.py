@@ -291,7 +291,9 @@ def test_every_state_file_is_corrupt(box, app, junk):
     assert box.fire(box.turn("Second?"), INTERACTIVE | {"NOTIFY_DELAY": "0"}) == ""
     assert questions(app) == ["First?", "Second?"]
     assert "knows no session" in app.answers_to(app.say("go", app.wait()))[0]
-    assert ("Error" in box.log, box.cli("doctor").returncode) == (False, 0)
+    assert "Error" not in box.log
+    assert "cannot fetch" not in box.log
+    assert box.cli("doctor").returncode == 0
 
 
 def test_a_damaged_card_in_the_outbox_is_told_and_blocks_no_other(box, feishu):
