@@ -1,7 +1,6 @@
 """Fixtures for every test. None of them can reach the real HOME, or a variable of a real Claude Code session."""
 
 import atexit
-import compileall
 import os
 import shutil
 import signal
@@ -25,7 +24,7 @@ pytest.register_assert_rewrite("sandbox", "fake_feishu", "fake_app", "fake_mod",
 import isolation  # noqa: E402
 from fake_app import FeishuApp  # noqa: E402
 from fake_feishu import Feishu  # noqa: E402
-from sandbox import REPOSITORY, SHORT_TIMES, Desk, Sandbox, copy_product, set_constants  # noqa: E402
+from sandbox import REPOSITORY, SHORT_TIMES, Desk, Sandbox, copy_product  # noqa: E402
 
 
 @pytest.fixture
@@ -51,16 +50,16 @@ def bare_box(tmp_path):
 
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
-    """The product, with short waits, and compiled."""
-    folder = tmp_path_factory.mktemp("template")
-    folder.chmod(0o700)
-    copy_product(REPOSITORY, folder)
-    set_constants(folder, SHORT_TIMES)
-    if os.environ.get("TEST_WITHOUT_PROC"):  # as on macOS. Only from the product, since Linux's ps needs it
-        for path in folder.rglob("*.py"):
-            path.write_bytes(path.read_bytes().replace(b'"/proc/', b'"/no-proc/'))
-    compileall.compile_dir(folder, quiet=1)
-    return folder
+    """A sandbox with the product installed: with short waits, and compiled."""
+    with Sandbox(tmp_path_factory.mktemp("template").resolve()) as sandbox:
+        sandbox.folder.mkdir(0o700)
+        copy_product(REPOSITORY, sandbox.folder)
+        sandbox.tune(**SHORT_TIMES)
+        if os.environ.get("TEST_WITHOUT_PROC"):  # as on macOS. Only from the product, since Linux's ps needs it
+            for path in sandbox.folder.rglob("*.py"):
+                path.write_bytes(path.read_bytes().replace(b'"/proc/', b'"/no-proc/'))
+        assert sandbox.cli("install").returncode == 0
+    return sandbox
 
 
 @pytest.fixture

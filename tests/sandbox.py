@@ -64,6 +64,17 @@ def copy_product(source, folder):
     shutil.copytree(source / BOT, folder / BOT, ignore=shutil.ignore_patterns("__pycache__"))
 
 
+def process_lines():
+    """Each process's id and command line. The tests ask too often to start ps each time."""
+    if sys.platform != "linux":
+        return os.fsdecode(subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,args="])).splitlines()
+    lines = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+            lines.append(f"{pid} " + os.fsdecode(file.read(1 << 16)).replace("\0", " "))
+    return lines
+
+
 class Desk:
     """A process on a terminal of its own, standing in for an interactive Claude Code."""
 
@@ -117,12 +128,10 @@ class Sandbox:
         (self.root / "bin" / "claude").symlink_to(program)
 
     def install_from(self, template):
-        """Quicker than install.sh, as the modules are compiled already."""
-        self.folder.mkdir(0o700)
-        shutil.copytree(template, self.folder, dirs_exist_ok=True)
-        code = f"import sys; sys.path[0] = {str(self.folder)!r}; import claude_notify as cn; cn.install_hooks(False)"
-        done = self.run(["python3", "-S", "-c", code])
-        assert done.returncode == 0, done.stderr
+        """A copy of another sandbox's installation, which is quicker than install.sh."""
+        shutil.copytree(template.claude, self.claude, dirs_exist_ok=True)
+        for path in (self.plugin / "hooks").iterdir():
+            path.write_bytes(path.read_bytes().replace(bytes(template.root), bytes(self.root)))
 
     def reply_to(self, app, card, text="go", **fields):
         """The prompt that the stand-in `claude` gets for a reply, with how it was run."""
@@ -195,8 +204,7 @@ class Sandbox:
 
     def processes(self, word=""):
         """Ids of the live processes that run this sandbox's copy of the product."""
-        listing = subprocess.run(["ps", "-A", "-ww", "-o", "pid=,args="], capture_output=True, env=self.env).stdout
-        lines = [line for line in os.fsdecode(listing).splitlines() if f"{self.root}/" in line and word in line]
+        lines = [line for line in process_lines() if f"{self.root}/" in line and word in line]
         ours = ("claude_notify.py", "callback_server.py", f"{self.root}/bin/claude")
         return [int(line.split()[0]) for line in lines if any(name in line for name in ours)]
 

@@ -425,6 +425,7 @@ def test_without_a_server_the_card_has_no_buttons(box, feishu, fault):
 
 def test_200_hooks_at_once_start_one_server_and_each_get_their_own_answer(box, feishu):
     feishu.limits_rate = False
+    box.tune(FIRST_WORD_SECONDS=60)  # they share the processors with other tests
     hooks = [box.ask(box.request(command=f"job {n};")) for n in range(200)]
     feishu.wait(200, timeout=120)
     assert box.processes("--on-demand") == [box.status()["pid"]]
