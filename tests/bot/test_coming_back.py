@@ -185,7 +185,9 @@ def with_options(box, app, *options):
 
 def test_a_sessions_record_has_its_limits_and_no_secret_and_an_upgrade_keeps_them(box, app):
     record = with_options(box, app, "--disallowedTools", "Bash")
-    assert (record["folder"], record["mode"], record["title"]) == (str(box.project), "plan", "ghp_***")
+    assert record["folder"] == str(box.project)
+    assert record["mode"] == "plan"
+    assert record["title"] == "ghp_***"
     assert record["options"] == ["--disallowedTools", "Bash"]
     assert box.files_holding("Zq8x") == []
     restart(box, app, "upgrade")

@@ -168,7 +168,8 @@ def blog(box, app):
 def test_new_in_the_named_project_has_its_gateway_and_no_wider_permissions(box, app, blog):
     run = box.reply_to(app, app.wait(), "/new Blog fix the\ntitle")
     assert run["arguments"] == ["-p", "--session-id", run["session"]]
-    assert (run["cwd"], run["prompt"]) == (str(blog), "fix the\ntitle")
+    assert run["cwd"] == str(blog)
+    assert run["prompt"] == "fix the\ntitle"
     assert run["env"]["ANTHROPIC_BASE_URL"] == "http://blog.invalid"
     assert f"cd {blog} && claude --resume {run['session']}" in app.wait(2).text
 
@@ -244,7 +245,8 @@ def test_otherwise_a_card_asks_which_and_keeps_the_words(box, app):
     assert app.click(offer, "shop · two", user="ou_stranger")["type"] == "error"
     app.click(offer, "shop · two")
     (run,) = until(lambda: box.runs)
-    assert (run["session"], run["prompt"]) == ("two", "yes")
+    assert run["session"] == "two"
+    assert run["prompt"] == "yes"
 
 
 # --- /mute and /help

@@ -27,7 +27,8 @@ REFUSALS = ["Deny", "Deny and interrupt"]
 def closed(card):
     """The outcome in its title, once it has been changed in place."""
     until(lambda: card.patches)
-    assert (card.buttons, tagged(card, "form")) == ({}, [])
+    assert card.buttons == {}
+    assert tagged(card, "form") == []
     return card.title.split(" · ")[0]
 
 
@@ -55,7 +56,9 @@ def test_the_four_buttons(box, app, label, fields, expected, outcome):
     assert app.click(card, label, **fields) == {"type": "success", "content": f"✓ {label}"}
     assert card.buttons == {}
     assert decision(hook) == expected
-    assert (closed(card), app.refusals, len(app.messages)) == (outcome, [], 1)
+    assert closed(card) == outcome
+    assert app.refusals == []
+    assert len(app.messages) == 1
     assert f"You chose: {label}" in card.text
     assert "npm install x" in card.text
     assert ("stop asking" in card.text) == (label == "Always allow")
@@ -85,7 +88,8 @@ def test_questions(box, app):
     app.click(card, action)
     answers = {"Q0?": "A", "Q1?": "A, C, D", "Q2?": "B, b, C", "Q3?": "neither"}
     assert decision(hook) == {"behavior": "allow", "updatedInput": {"questions": questions, "answers": answers}}
-    assert (closed(card), "A, C, D" in card.text) == ("Answered", True)
+    assert closed(card) == "Answered"
+    assert "A, C, D" in card.text
 
 
 @pytest.mark.parametrize(("label", "fields", "answer"), [("B", {}, "B"), ("Answer", {"text0": "C"}, "C")])
@@ -125,7 +129,8 @@ def test_only_the_owner_counts(box, app, user):
     hook = box.ask(box.request(command="make"))
     card = app.wait()
     assert app.click(card, "Approve", user=user) == {"type": "error", "content": "Only this app's owner can answer."}
-    assert (keeps_waiting(hook), len(card.buttons)) == (True, 3)
+    assert keeps_waiting(hook)
+    assert len(card.buttons) == 3
     box.configure(FEISHU_OWNER_ID="")
     assert app.click(card, "Approve")["type"] == app.click(card, "Approve", user=user)["type"] == "error"
     assert hook.poll() is None
@@ -137,7 +142,8 @@ def test_the_first_click_stands(box, app):
     approve = app.action(card, "Approve")
     app.click(card, "Deny")
     assert "first: Deny" in app.click(card, approve)["content"]
-    assert (decision(hook)["behavior"], closed(card)) == ("deny", "Denied")
+    assert decision(hook)["behavior"] == "deny"
+    assert closed(card) == "Denied"
     assert "first: Deny" in app.click(card, approve)["content"]
 
 
@@ -157,7 +163,9 @@ def test_a_click_from_another_machine(box, app):
     toast = app.click(card, {"tag": "button", "value": {"id": "f" * 32, "action": "allow"}})["content"]
     assert toast.startswith(socket.gethostname().split(".")[0])
     assert "another computer" in toast
-    assert (keeps_waiting(hook), card.text, card.patches) == (True, before, 0)
+    assert keeps_waiting(hook)
+    assert card.text == before
+    assert card.patches == 0
 
 
 def forged_approval(app, card):
@@ -343,7 +351,8 @@ def test_an_answer_in_the_terminal(box, app):
     card = app.wait()
     approve = app.action(card, "Approve")
     append(box.transcript, started("call", "Bash", command="make"))
-    assert (decision(hook), closed(card)) == (None, "Answered in the terminal")
+    assert decision(hook) is None
+    assert closed(card) == "Answered in the terminal"
     assert app.click(card, approve)["content"] == "It was settled in the terminal."
 
 
@@ -361,7 +370,9 @@ def test_the_mod_tells_of_an_answer_that_leaves_no_other_sign(box, app):
 def test_expiry(box, app):
     box.configure(PERMISSION_REQUEST_TIMEOUT=1.5)
     hook = box.ask(box.request(command="make"))
-    assert (decision(hook), closed(app.wait()), len(app.messages)) == (None, "Expired", 1)
+    assert decision(hook) is None
+    assert closed(app.wait()) == "Expired"
+    assert len(app.messages) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -380,7 +391,8 @@ def test_a_card_whose_id_was_lost_on_the_way_is_closed_too(box, app):
     hook = box.ask(box.request(command="make"))
     card = app.wait()
     hook.kill()
-    assert (closed(card), len(app.messages)) == ("No longer waiting", 1)
+    assert closed(card) == "No longer waiting"
+    assert len(app.messages) == 1
 
 
 def test_a_projects_owner_has_no_say_in_other_projects(box, app):
@@ -496,7 +508,8 @@ def test_a_hook_that_does_not_confirm(box, app):
     os.kill(hook.pid, signal.SIGSTOP)
     assert "has not confirmed" in app.click(card, "Approve")["content"]
     os.kill(hook.pid, signal.SIGCONT)
-    assert (decision(hook), closed(card)) == ({"behavior": "allow"}, "Approved")
+    assert decision(hook) == {"behavior": "allow"}
+    assert closed(card) == "Approved"
 
 
 def test_a_hook_that_has_printed_a_decision_never_asks_again(box, app):
@@ -531,7 +544,8 @@ def test_a_card_that_feishu_refuses_is_left_to_the_terminal(box, app):
     app.script = [(400, {"code": 230099, "msg": "ErrCode: 200621"})]
     assert decision(box.ask(box.request(command="make"))) is None
     box.settle()
-    assert (len(app.messages), "Answer in the terminal" in app.wait().text) == (1, True)
+    assert len(app.messages) == 1
+    assert "Answer in the terminal" in app.wait().text
 
 
 def test_a_tenant_that_refuses_addresses(box, app):

@@ -49,7 +49,8 @@ def test_a_ping():
 def test_an_event_and_its_acknowledgement():
     frame = decode_fields(CLICK)
     headers = {"type": "event", "message_id": "m1", "sum": "1", "seq": "0", "trace_id": "t1"}
-    assert (frame[:4], frame_headers(frame)) == ([(8, 300), (16, 2**63 + 5), (24, SERVICE), (32, 1)], headers)
+    assert frame[:4] == [(8, 300), (16, 2**63 + 5), (24, SERVICE), (32, 1)]
+    assert frame_headers(frame) == headers
     assert fake_link.frame(headers, b"{}") == CLICK
     verdict = b'{"code": 200, "data": "e30="}'
     assert ack_frame(frame, 200, {}, 0).hex() == CLICK_HEAD + "2a0b0a0662697a5f7274120130421d" + verdict.hex()
@@ -137,12 +138,15 @@ def test_pings_go_both_ways_and_a_pong_sets_the_interval(app, link):
     time.sleep(1.2)
     count = len(link.pings)
     time.sleep(1.2)
-    assert (len(link.pings), len(app.links)) == (count, 1)
+    assert len(link.pings) == count
+    assert len(app.links) == 1
 
 
 def test_only_the_part_that_completes_a_payload_is_acknowledged(app, link):
     ack = app.push("another.event", {"text": "字" * 40_000}, parts=4, fragments=3)
-    assert (ack["code"], ack["headers"]["seq"], "data" in ack) == (200, "0", False)
+    assert ack["code"] == 200
+    assert ack["headers"]["seq"] == "0"
+    assert "data" not in ack
 
 
 def test_a_damaged_frame_is_skipped(app, link):
@@ -161,7 +165,8 @@ def test_it_reconnects(app, box, link, how):
     how == "drop" and link.drop()
     until(lambda: len(app.links) > 1)
     app.click(card, "Approve")
-    assert (decision(hook), app.count("endpoint")) == ({"behavior": "allow"}, len(app.links))
+    assert decision(hook) == {"behavior": "allow"}
+    assert app.count("endpoint") == len(app.links)
 
 
 class Enough(BaseException):
@@ -289,6 +294,8 @@ def test_an_empty_certificate_store(secure, bare_box):
     bare_box.configure(**secure.settings)
     empty = {"SSL_CERT_FILE": str(bare_box.root / "none"), "SSL_CERT_DIR": str(bare_box.project)}
     done = bare_box.cli("doctor", env=empty)
-    assert (done.returncode, "Install Certificates.command" in done.stdout, secure.calls) == (1, True, [])
+    assert done.returncode == 1
+    assert "Install Certificates.command" in done.stdout
+    assert secure.calls == []
     assert bare_box.cli("doctor", env={**empty, "SSL_CERT_FILE": secure.certificate}).returncode == 0
     assert len(secure.cards) == 1

@@ -41,7 +41,8 @@ def test_the_unit_is_valid_starts_the_bot_and_is_removed(box, app, removal):
     assert "starts at login" in box.cli("install", "--autostart").stdout
     unit = box.home / UNITS / "default.target.wants/claude-notify.service"
     verified = box.run(["systemd-analyze", "verify", "--user", unit], {"XDG_RUNTIME_DIR": str(box.root)})
-    assert (verified.returncode, verified.stderr) == (0, "")
+    assert verified.returncode == 0
+    assert verified.stderr == ""
     assert "loginctl enable-linger" in box.cli("doctor", env={"SSH_CONNECTION": "a b c d"}).stdout
     box.kill()
     until(lambda: not any(link.open for link in app.links))
@@ -56,7 +57,8 @@ def test_the_unit_is_valid_starts_the_bot_and_is_removed(box, app, removal):
 def test_without_a_service_manager_it_says_so(box, app):
     box.tune(SYSTEMD_SIGN="/nowhere")
     done = box.cli("install", "--autostart")
-    assert (done.returncode, "No service manager" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "No service manager" in done.stderr
     assert not (box.home / UNITS).exists()
 
 
@@ -115,7 +117,8 @@ def test_another_host_with_this_home_is_named_at_once(box, app):
         fcntl.flock(lock, fcntl.LOCK_EX)
         print(json.dumps({"host": "login-2"}), file=lock, flush=True)
         assert box.fire(box.request(command="make"), Desk(box).env) == ""
-        assert ("The bot runs on login-2" in app.wait().text, app.wait().buttons) == (True, {})
+        assert "The bot runs on login-2" in app.wait().text
+        assert app.wait().buttons == {}
         assert "BROKEN Buttons: the server runs on login-2" in box.cli("doctor").stdout
         assert "login-2" in box.server("status").stdout
     box.ask(box.request(command="make again"))

@@ -25,7 +25,8 @@ def test_a_reply_runs_with_the_login_shells_key_and_none_was_on_disk(box, app):
     assert box.files_holding("old-key") == box.files_holding("gateway.example") == []
     box.reboot(app, {**GATEWAY, "ANTHROPIC_AUTH_TOKEN": "new-key"}, "printf 'Welcome, with no newline'")
     run = box.reply_to(app, app.wait())
-    assert (run["session"], run["env"]["ANTHROPIC_AUTH_TOKEN"]) == (SESSION, "new-key")
+    assert run["session"] == SESSION
+    assert run["env"]["ANTHROPIC_AUTH_TOKEN"] == "new-key"
     assert "plan" in run["arguments"]
     assert "Did: go" in app.wait(2).text
     assert set(box.files_holding("new-key")) == {".profile", "runs.jsonl"}
@@ -59,7 +60,10 @@ def test_a_record_holds_the_path_keyed_digests_and_of_a_key_only_that_there_was_
 )
 def test_a_variable_that_has_changed_is_named_and_nothing_runs(box, app, session_had, login_has, named):
     told = app.ask("go", reboot_after_a_card(box, app, session_had, login_has)).text
-    assert ("Not run" in told, named in told, f"claude --resume {SESSION}" in told, box.runs) == (True, True, True, [])
+    assert "Not run" in told
+    assert named in told
+    assert f"claude --resume {SESSION}" in told
+    assert box.runs == []
 
 
 def test_a_gateway_from_claude_codes_settings_counts_as_unchanged(box, app):

@@ -28,11 +28,13 @@ def test_a_reply_continues_the_session(box, app):
     answer = app.wait(2)
     (run,) = box.runs
     assert run["arguments"] == ["-p", "--resume", SESSION, "--permission-mode", "acceptEdits"]
-    assert (run["prompt"], run["cwd"]) == (prompt, str(box.project))
+    assert run["prompt"] == prompt
+    assert run["cwd"] == str(box.project)
     assert f"Did: {prompt}" in answer.text
     assert f"To pick this up at the desk: cd {box.project} && claude --resume {SESSION}" in answer.text
     app.say("again", answer)
-    assert ("Did: again" in app.wait(3).text, box.runs[1]["arguments"]) == (True, run["arguments"])
+    assert "Did: again" in app.wait(3).text
+    assert box.runs[1]["arguments"] == run["arguments"]
     assert box.runs[1]["pid"] == run["pid"]
 
 
@@ -55,7 +57,8 @@ def test_each_session_keeps_its_own_environment_and_in_memory_only(box, app):
     app.say("go", cards["second"])
     app.wait(3)
     (run,) = box.runs
-    assert (run["env"]["ANTHROPIC_BASE_URL"], run["umask"]) == ("http://second.invalid", 0o002)
+    assert run["env"]["ANTHROPIC_BASE_URL"] == "http://second.invalid"
+    assert run["umask"] == 0o002
     assert [name for name in ("first", "second", "CLAUDECODE", *HEADLESS) if name in run["env"]] == ["second"]
 
 
@@ -154,7 +157,8 @@ def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     card = stop_card(box, app)
     running, queued = app.tell("HOLD", card), app.say("/greet", card)
     app.say("HOLD", card, message_id=running)
-    app.answers_to(queued), until(lambda: box.runs)
+    app.answers_to(queued)
+    until(lambda: box.runs)
     box.settle()
     box.kill("--on-demand")
     until(lambda: not app.links[0].open)
@@ -165,7 +169,8 @@ def test_a_reply_runs_once_and_a_queued_one_is_not_lost_silently(box, app):
     box.settle()
     app.say("HOLD", card, message_id=running)
     app.answers_to(app.say("/help"))
-    assert (len(box.runs), len(app.answers_to(running))) == (1, 1)
+    assert len(box.runs) == 1
+    assert len(app.answers_to(running)) == 1
 
 
 def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, app):
@@ -181,7 +186,8 @@ def test_its_permission_requests_wait_and_a_mute_does_not_hide_its_answer(box, a
 def test_stopping_the_server_tells_those_who_wait(box, app):
     card = stop_card(box, app)
     app.say("HOLD", card)
-    app.answers_to(queued := app.say("/greet", card)), until(lambda: box.runs)
+    app.answers_to(queued := app.say("/greet", card))
+    until(lambda: box.runs)
     box.server("stop")
     assert "Not run" in app.answers_to(queued, 2)[1]
 
@@ -321,7 +327,8 @@ def test_a_reply_that_cannot_be_recorded_is_not_run(box, app):
     card = stop_card(box, app)
     shutil.rmtree(box.folder / "state/messages")
     (box.folder / "state/messages").touch()
-    assert ("might run twice" in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
+    assert "might run twice" in app.answers_to(app.say("go", card))[0]
+    assert box.runs == []
 
 
 def test_the_limits_of_a_headless_run_that_has_ended_are_kept(box, app):
@@ -362,7 +369,8 @@ def test_a_reply_that_cannot_run_as_the_session_did(box, app, why):
         box.fire(box.turn("Done."))
     elif "gateway" in why:
         box.settings.write_text(json.dumps({"env": {"ANTHROPIC_BASE_URL": "http://switched.invalid"}}))
-    assert (why in app.answers_to(app.say("go", card))[0], box.runs) == (True, [])
+    assert why in app.answers_to(app.say("go", card))[0]
+    assert box.runs == []
 
 
 @pytest.mark.parametrize(("command", "first"), [("~/my claude", "-p"), ("'~/my claude' code", "code")])

@@ -43,7 +43,8 @@ def saved(box):
 def finish(app, setup, card=1):
     assert app.click(app.wait(card), *app.wait(card).buttons)["type"] == "success"
     out, err = setup.communicate(timeout=30)
-    assert (setup.returncode, err) == (0, "")
+    assert setup.returncode == 0
+    assert err == ""
     assert "The press arrived" in out
     assert APP_SECRET not in out
     return out
@@ -70,7 +71,8 @@ def test_from_one_link(app, bare_box, start):
     assert [query.pop(name) for name in ("from", "tp", "source")] == ["sdk", "sdk", "claude-notify"]
     assert query == {"user_code": "AB-CD", "createOnly": "true", "name": "Claude " + socket.gethostname().split(".")[0]}
     assert saved(bare_box) == app.settings
-    assert (app.wait().title.startswith("已确认"), app.wait().buttons) == (True, {})
+    assert app.wait().title.startswith("已确认")
+    assert app.wait().buttons == {}
     files = [path for path in bare_box.folder.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
     assert [path.name for path in files if APP_SECRET.encode() in path.read_bytes()] == [".env"]
@@ -143,9 +145,11 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
         os.write(master, b"n\n")  # no start at login
     assert "The terminal then shows it too" in next(line for line in setup.stdout if "thinking" in line)
     os.write(master, b"y\n")
-    assert (setup.wait(30), saved(bare_box)) == (0, app.settings)
+    assert setup.wait(30) == 0
+    assert saved(bare_box) == app.settings
     assert json.loads(bare_box.settings.read_bytes()) == {"showThinkingSummaries": True}
-    os.close(master), os.close(slave)
+    os.close(master)
+    os.close(slave)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +179,9 @@ def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
     vars(app).update(fault)
     setup = start("--app", *arguments)
     error = setup.communicate(timeout=60)[1]
-    assert (setup.returncode, cure in error, "Traceback" in error) == (1, True, False), error
+    assert setup.returncode == 1, error
+    assert cure in error, error
+    assert "Traceback" not in error, error
 
 
 @pytest.mark.parametrize(
@@ -183,14 +189,16 @@ def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
 )
 def test_a_typo_replaces_nothing(app, box, start, typo):
     before = saved(box)
-    assert (start(*typo).wait(30), saved(box)) == (1, before)
+    assert start(*typo).wait(30) == 1
+    assert saved(box) == before
 
 
 @pytest.mark.parametrize("old", ["", "old"])
 def test_a_new_secret(app, box, start, old):
     box.configure(FEISHU_APP_SECRET=old)
     finish(app, start(*["--app"] * (not old), "--secret", APP_SECRET))
-    assert (saved(box), app.count("registration")) == ({**app.settings, "NOTIFY_LANG": "en"}, 0)
+    assert saved(box) == {**app.settings, "NOTIFY_LANG": "en"}
+    assert app.count("registration") == 0
 
 
 def test_a_press_that_overtakes_feishus_answer(app, start):
@@ -202,7 +210,8 @@ def test_a_new_app_that_does_not_work_yet_leaves_the_webhook_in_use(box, feishu,
     app.script = [(400, {"code": 230013})]
     assert start("--app").wait(30) == 1
     box.fire(box.turn())
-    assert (len(feishu.messages), saved(box)["FEISHU_APP_SECRET"]) == (1, APP_SECRET)
+    assert len(feishu.messages) == 1
+    assert saved(box)["FEISHU_APP_SECRET"] == APP_SECRET
 
 
 @pytest.mark.parametrize("how", ["after an interrupted set-up", "with an overridden owner", "by uninstalling"])
@@ -235,16 +244,20 @@ def test_lark_and_slow_down(home, monkeypatch):
     monkeypatch.setattr(time, "sleep", pauses.append)
     app = register_app(cn.Settings(home))
     assert hosts == ["https://accounts.feishu.cn"] * 3 + ["https://accounts.larksuite.com"] * 2
-    assert (app.url, app.owner, pauses) == ("https://open.larksuite.com", OWNER, [10, 10])
+    assert app.url == "https://open.larksuite.com"
+    assert app.owner == OWNER
+    assert pauses == [10, 10]
 
 
 def test_doctor(app, box):
     done = box.cli("doctor")
-    assert (done.returncode, "the long connection is up" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert "the long connection is up" in done.stdout
     assert f"{APP_ID} connected" in box.server("status").stdout
     box.configure(FEISHU_APP_SECRET="wrong")
     done = box.cli("doctor")
-    assert (done.returncode, "id or secret is wrong" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "id or secret is wrong" in done.stdout
 
 
 # --- Which destination
@@ -289,7 +302,8 @@ def test_an_app_is_taken_whole_from_one_source(home, monkeypatch, file, environm
 def test_a_projects_bot_does_not_choose_where_a_new_secret_goes(home, monkeypatch):
     destination(home, monkeypatch, **THEIRS, FEISHU_ACCOUNTS_URL="https://theirs")
     settings = cn.Settings(home)
-    assert (settings["FEISHU_BASE_URL"], settings["FEISHU_ACCOUNTS_URL"]) == (MY_APP[0], "https://accounts.feishu.cn")
+    assert settings["FEISHU_BASE_URL"] == MY_APP[0]
+    assert settings["FEISHU_ACCOUNTS_URL"] == "https://accounts.feishu.cn"
 
 
 def test_a_projects_own_app_leaves_the_users_as_it_is(home, monkeypatch):
@@ -302,7 +316,8 @@ def test_a_project_names_neither_the_app_nor_the_command(home):
     (home / "p").mkdir(exist_ok=True)
     (home / "p/.env").write_text(f"{MINE} CLAUDE_COMMAND=evil".replace(" ", "\n"))
     settings = cn.Settings(home / "p")
-    assert (settings.destination, settings["CLAUDE_COMMAND"]) == (None, "claude")
+    assert settings.destination is None
+    assert settings["CLAUDE_COMMAND"] == "claude"
 
 
 # --- Sending
@@ -311,12 +326,17 @@ def test_a_project_names_neither_the_app_nor_the_command(home):
 def test_the_token_is_cached_and_refreshed(app, box):
     box.fire(box.turn())
     box.fire(box.turn())
-    assert (len(app.cards), app.count("tenant_access_token")) == (2, 1)
+    assert len(app.cards) == 2
+    assert app.count("tenant_access_token") == 1
     app.token, app.token_seconds = "t-second", 30
     box.fire(box.turn())
-    assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (3, 2, 4)
+    assert len(app.cards) == 3
+    assert app.count("tenant_access_token") == 2
+    assert app.count("messages") == 4
     box.fire(box.turn())
-    assert (len(app.cards), app.count("tenant_access_token"), app.count("messages")) == (4, 3, 5)
+    assert len(app.cards) == 4
+    assert app.count("tenant_access_token") == 3
+    assert app.count("messages") == 5
     assert "Reply to this message" in app.wait().text
     calls = app.link() and len(app.calls)
     time.sleep(1)
@@ -336,7 +356,8 @@ def test_a_retry_never_posts_twice(app, box):
     app.unanswered = 1
     box.fire(box.turn())
     until(lambda: not box.outbox)
-    assert (app.count("messages"), len(app.cards)) == (2, 1)
+    assert app.count("messages") == 2
+    assert len(app.cards) == 1
 
 
 def test_a_message_that_is_being_processed_is_retried_as_a_card(app, box):
@@ -350,13 +371,15 @@ def test_the_rate_limit_header_is_honoured(app, box):
     box.fire(box.turn())
     app.wait()
     first, second = (when for path, when in app.calls if path.startswith("POST") and "messages" in path)
-    assert (second - first >= 2, len(app.cards)) == (True, 1)
+    assert second - first >= 2
+    assert len(app.cards) == 1
 
 
 def test_a_refused_card_goes_as_text(app, box):
     app.script = [(400, {"code": 230099, "msg": "ErrCode: 200621"})]
     box.fire(box.turn())
-    assert (app.wait()["msg_type"], "Shall I go on?" in app.wait().text) == ("text", True)
+    assert app.wait()["msg_type"] == "text"
+    assert "Shall I go on?" in app.wait().text
 
 
 def test_cards_go_out_without_the_server_module(app, box):
@@ -364,7 +387,9 @@ def test_cards_go_out_without_the_server_module(app, box):
     box.fire(box.turn())
     box.fire(box.request(command="make"))
     assert "Reply to this" not in app.wait().text
-    assert (app.wait(2).buttons, "Answer in the terminal" in app.wait(2).text, app.links) == ({}, True, [])
+    assert app.wait(2).buttons == {}
+    assert "Answer in the terminal" in app.wait(2).text
+    assert app.links == []
     assert "callback_server.py" in box.cli("setup", "--app").stderr
 
 
@@ -372,7 +397,8 @@ def test_a_dry_run_shows_the_controls_and_touches_nothing(app, box):
     done = box.cli("--dry-run", stdin=box.request(command="make"))
     assert '"callback"' in done.stdout
     assert "sign" not in json.loads(done.stdout)
-    assert (app.calls, (box.folder / "state").exists()) == ([], False)
+    assert app.calls == []
+    assert not (box.folder / "state").exists()
 
 
 def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, box):
@@ -383,7 +409,8 @@ def test_an_outbox_of_format_1_goes_to_the_app_that_replaced_its_webhook(app, bo
     (box.folder / "state/outbox").mkdir(parents=True)
     (box.folder / "state/outbox/1-1.json").write_text(json.dumps({**record, "notice": notice}))
     box.fire(box.turn("Done."))
-    assert (app.wait().title, "Old?" in app.wait().text) == ("[迟到] Claude 等你回复 · a · b", True)
+    assert app.wait().title == "[迟到] Claude 等你回复 · a · b"
+    assert "Old?" in app.wait().text
     until(lambda: not box.outbox)
 
 

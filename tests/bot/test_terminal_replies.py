@@ -159,7 +159,8 @@ def test_of_two_terminals_with_one_session_the_one_that_had_the_last_turn_gets_r
         mod.end_turn(f"Shall I tag {count}?")
         app.tell(f"yes {count}", app.card_with(f"tag {count}"))
         mod.end_turn()
-    assert (first.prompts, second.prompts) == (["yes 0", "yes 2"], ["yes 1"])
+    assert first.prompts == ["yes 0", "yes 2"]
+    assert second.prompts == ["yes 1"]
     first.close()
     until(lambda: len(box.status()["bridges"]) == 1)
     second.report()

@@ -176,7 +176,8 @@ def test_pictures_wait_for_their_words_and_reading_them_needs_no_approval(box, a
     (prompt,) = until(lambda: mod.prompts)
     words, _, *lines = prompt.splitlines()
     paths = [line.removeprefix("Attached: ") for line in lines]
-    assert (words, [Path(path).read_text() for path in paths]) == ("like these", ["a", "b", "c"])
+    assert words == "like these"
+    assert [Path(path).read_text() for path in paths] == ["a", "b", "c"]
     assert decision(box.ask(box.request("Read", file_path=paths[0]), mod.env)) == {"behavior": "allow"}
     assert app.cards == []
     Path(paths[1]).unlink()
@@ -214,7 +215,8 @@ def test_a_receipt_never_follows_its_answer(box, app):
     assert app.wait(2).title.startswith("Claude stopped on an error")
     mod.end_turn()
     app.ask("/help")
-    assert (app.reactions, len(app.messages)) == ([], 3)
+    assert app.reactions == []
+    assert len(app.messages) == 3
 
 
 def test_a_turn_that_leaves_a_subagent_running_is_not_called_finished(box, app):
