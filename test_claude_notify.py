@@ -86,7 +86,8 @@ def test_a_detached_process_leads_its_own_session(monkeypatch, posix_spawn):
 def test_env_files_as_people_save_them(project, content):
     (cn.HOME / ".env").write_bytes(content)
     settings = cn.Settings(project)
-    assert (settings["STOP_THINKING_MAX_LENGTH"], settings.problems) == (1000, [])
+    assert settings["STOP_THINKING_MAX_LENGTH"] == 1000
+    assert settings.problems == []
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,8 @@ def test_a_project_cannot_redirect_cards(project, monkeypatch):
     (project / ".env").write_text(f"FEISHU_WEBHOOK_URL={HOOK}p\nCALLBACK_SERVER_HOST=0.0.0.0\nGAAP_TRUSTED_HOSTS=x")
     settings = cn.Settings(project)
     assert not settings.destination
-    assert (settings["CALLBACK_SERVER_HOST"], settings["GAAP_TRUSTED_HOSTS"]) == ("127.0.0.1", "")
+    assert settings["CALLBACK_SERVER_HOST"] == "127.0.0.1"
+    assert settings["GAAP_TRUSTED_HOSTS"] == ""
     monkeypatch.setenv("FEISHU_WEBHOOK_URL", HOOK + "exported")
     monkeypatch.setenv("FEISHU_WEBHOOK_SECRET", "theirs")
     assert cn.Settings(project).destination[:2] == (HOOK + "exported", "theirs")
@@ -246,7 +248,9 @@ def turn(tmp_path, *entries, prompt_id="", last=""):
 def test_a_turn_is_all_text_and_thinking_since_its_start(tmp_path, start):
     earlier = [user("first"), assistant(thinking("old"), "old")]
     found = turn(tmp_path, *earlier, start, assistant(thinking("a"), "one"), result(), assistant(thinking("b"), "two"))
-    assert (found.text, found.thinking, found.final) == ("one\n\ntwo", "a\n\nb", "two")
+    assert found.text == "one\n\ntwo"
+    assert found.thinking == "a\n\nb"
+    assert found.final == "two"
 
 
 @pytest.mark.parametrize(
@@ -312,7 +316,8 @@ def test_only_the_turn_is_read_however_large_the_file(tmp_path):
     with path.open("wb") as file:
         file.truncate(1 << 40)  # a sparse terabyte without a line break: reading it would never end
     append(path, "", user("go"), assistant("fine"))
-    assert (cn.read_turn(path, "", "", time.time()).text, cn.session_title(path)) == ("fine", "")
+    assert cn.read_turn(path, "", "", time.time()).text == "fine"
+    assert cn.session_title(path) == ""
 
 
 def test_lines_backwards_gives_every_line(tmp_path):
@@ -636,7 +641,8 @@ def test_the_stop_card(plan, accepted):
     where = f"{cn.host_name()} · shop · Fix login"
     assert card.title == f"Claude 等你回复 · {where}"
     assert card["card"]["config"]["summary"]["content"] == f"{where} · Push?"
-    assert (card.elements[0]["tag"], card.elements[0]["expanded"]) == ("collapsible_panel", False)
+    assert card.elements[0]["tag"] == "collapsible_panel"
+    assert card.elements[0]["expanded"] is False
     assert card.text == "思考过程\nHm.\n**答复**\nDone. Push?\n用时 2 分 5 秒 · claude --resume abc-123"
 
 
@@ -647,7 +653,9 @@ def test_a_card_says_nothing_needless(home, tmp_path):
     transcript = append(tmp_path / "a.jsonl", user("go"), assistant("Go on?"))
     fields = {"transcript_path": str(transcript), "cwd": str(tmp_path), "session_id": "s"}
     notice = cn.plan_event(hook_event(fields, terminal)).notice
-    assert (notice.where, notice.footer, notice.blocks[0].label) == (f"shop/{tmp_path.name} · go", "", "")
+    assert notice.where == f"shop/{tmp_path.name} · go"
+    assert notice.footer == ""
+    assert notice.blocks[0].label == ""
     assert cn.plan_event(hook_event(fields, app)).notice.footer == "claude --resume s"
     for path, shown in [("src/a.py", Path("src/a.py")), ("../a.py", tmp_path / "../a.py"), ("~/a", tmp_path / "~/a")]:
         request = {"hook_event_name": "PermissionRequest", "tool_name": "Read"}

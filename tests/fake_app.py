@@ -88,7 +88,8 @@ class FeishuApp(StandIn):
         if form["action"] == "init":
             return 200, {"supported_auth_methods": ["client_secret"]}
         if form["action"] == "begin":
-            assert (form["archetype"], form["auth_method"]) == ("PersonalAgent", "client_secret")
+            assert form["archetype"] == "PersonalAgent"
+            assert form["auth_method"] == "client_secret"
             link = f"{self.origin}/page/launcher?user_code=AB-CD"
             return 200, {"device_code": "d1", "verification_uri_complete": link, "interval": 0.05, "expires_in": 600}
         assert form == {"action": "poll", "device_code": "d1"}
@@ -129,7 +130,8 @@ class FeishuApp(StandIn):
             )
         if self.history_script:
             return handler.reply(*self.history_script.pop(0)())
-        assert (query["container_id"], query["sort_type"]) == ("oc_1", "ByCreateTimeAsc")
+        assert query["container_id"] == "oc_1"
+        assert query["sort_type"] == "ByCreateTimeAsc"
         items = [item for item in self.history if int(item["create_time"]) >= int(query["start_time"]) * 1000]
         start = int(query.get("page_token", 0))
         page = {"items": items[start : start + 2], "has_more": len(items) > start + 2, "page_token": str(start + 2)}
@@ -145,7 +147,9 @@ class FeishuApp(StandIn):
             return 200, {"code": 0, "data": {"reaction_id": "r"}}
         head, _, boundary = handler.headers["Content-Type"].partition("; boundary=")
         first, *parts, last = (b"\r\n" + raw).split(f"\r\n--{boundary}".encode())
-        assert (head, first, last) == ("multipart/form-data", b"", b"--\r\n")
+        assert head == "multipart/form-data"
+        assert first == b""
+        assert last == b"--\r\n"
         parts = [part.split(b"\r\n\r\n", 1) for part in parts]
         fields = {re.search(rb'; name="(\w+)"', headers)[1].decode(): content for headers, content in parts}
         kind = {"/open-apis/im/v1/images": "image", "/open-apis/im/v1/files": "file"}[handler.path]

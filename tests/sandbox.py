@@ -190,7 +190,8 @@ class Sandbox:
     def fire(self, event, env=(), wait=True):
         """Run the installed hook, which must succeed quietly. Returns its stdout."""
         done = self.run(self.command(), env, event)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.returncode == 0
+        assert done.stderr == ""
         if wait:
             self.settle()
         return done.stdout
@@ -296,7 +297,8 @@ def decision(hook):
         selector.register(hook.stdout, selectors.EVENT_READ)
         assert selector.select(30), "the hook still waits"
     out = hook.stdout.read()
-    assert (hook.wait(30), hook.stderr.read()) == (0, b"")
+    assert hook.wait(30) == 0
+    assert hook.stderr.read() == b""
     return json.loads(out)["hookSpecificOutput"]["decision"] if out else None
 
 

@@ -42,7 +42,8 @@ def test_install_sh_from_a_clone_that_is_then_deleted(bare_box, feishu):
 @pytest.mark.parametrize("place", [shutil.copy, os.symlink])
 def test_from_dotfiles_with_the_example_settings(bare_box, feishu, place, modules):
     box, dotfiles = bare_box, bare_box.home / "dotfiles"
-    dotfiles.mkdir(), box.folder.mkdir()
+    dotfiles.mkdir()
+    box.folder.mkdir()
     for name in modules:
         place(shutil.copy(REPOSITORY / name, dotfiles), box.folder / name)
     place(shutil.copy(REPOSITORY / "settings.example.json", dotfiles), box.settings)
@@ -95,7 +96,8 @@ def test_a_webhooks_server_never_imports_the_folder(box, feishu):
 
 def test_linked_modules_find_the_folder_beside_their_targets(bare_box, app):
     box, dotfiles = bare_box, bare_box.home / "dotfiles"
-    dotfiles.mkdir(), box.folder.mkdir()
+    dotfiles.mkdir()
+    box.folder.mkdir()
     copy_product(REPOSITORY, dotfiles)
     for name in MODULES:
         (box.folder / name).symlink_to(dotfiles / name)

@@ -182,7 +182,8 @@ def test_a_turn_of_any_length_keeps_its_last_words_and_first_thoughts(rng, tmp_p
         append(path, assistant(thinking("later"), "later"))
         found = cn.read_turn(path, "p", "End.", time.time())
         said, thought = ("\n\n".join(b[kind] for b in blocks if b["type"] == kind) for kind in ("text", "thinking"))
-        assert (found.text[-40_000:], found.thinking[:40_000]) == (said[-40_000:], thought[:40_000])
+        assert found.text[-40_000:] == said[-40_000:]
+        assert found.thinking[:40_000] == thought[:40_000]
         assert len(found.text) < 110_000
         assert len(found.thinking) < 600_000
         assert found.ended - found.began > 98
@@ -198,7 +199,8 @@ def test_frames_survive_any_split(rng):
                 stream += fake_link.websocket(message[start:end], 0 if n else 2, n == len(cuts) - 2)
                 stream += fake_link.websocket(b"ping", 9) * rng.randrange(2)
             sent = io.BytesIO(websocket_frame(2, message, rng.randbytes(4)))
-            assert (fake_link.read_websocket(sent.read), sent.read()) == ((2, message), b"")
+            assert fake_link.read_websocket(sent.read) == (2, message)
+            assert sent.read() == b""
         reader, source, received = WebSocketReader(), io.BytesIO(stream), []
         while data := source.read(rng.choice([1, 1, 2, 7, 500])):
             received += reader.feed(data)

@@ -260,7 +260,8 @@ def test_answers_in_the_terminal_close_the_cards(client, app):
         card = app.wait(count)
         terminal.press(key)
         until(lambda card=card: card.patches)
-        assert (card.title.startswith(outcomes), card.buttons) == (True, {})
+        assert card.title.startswith(outcomes)
+        assert card.buttons == {}
 
 
 def test_the_mod_closes_a_request_the_moment_it_is_answered(client, app):
@@ -286,7 +287,8 @@ def test_a_reply_keeps_its_sessions_gateway_and_limits(client, app):
         assert "Could not." in app.wait(3).text
         assert app.wait(3).text.split()[-1] == card.text.split()[-1]
         assert "Bash" not in [each["name"] for each in other.requests[-1]["tools"]]
-        assert (len(client.model.requests), list(client.box.project.iterdir())) == (1, [])
+        assert len(client.model.requests) == 1
+        assert list(client.box.project.iterdir()) == []
         app.say("once more", card)
         assert "模型服务出错" in app.wait(4).text
 

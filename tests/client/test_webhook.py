@@ -206,7 +206,8 @@ def test_a_hang_up_while_a_request_is_held_still_gets_a_card(client, bare_box, f
     terminal = client.interactive(bash("touch a"))
     terminal.wait_for(DIALOG)
     terminal.close()
-    assert (feishu.wait().buttons, "touch a" in feishu.wait().text) == ({}, True)
+    assert feishu.wait().buttons == {}
+    assert "touch a" in feishu.wait().text
 
 
 def test_a_card_outlives_a_killed_server(client, bare_box, feishu):
@@ -235,7 +236,8 @@ def test_a_subagent(client, bare_box, feishu):
     assert DIALOG not in terminal.screen()
     terminal.press("Right")
     leave_at(terminal, DIALOG)
-    assert (feishu.wait(3).buttons, "touch typed" in feishu.wait(3).text) == ({}, True)
+    assert feishu.wait(3).buttons == {}
+    assert "touch typed" in feishu.wait(3).text
     time.sleep(2)
     assert len(feishu.messages) == 3
 

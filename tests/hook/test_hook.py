@@ -44,7 +44,9 @@ def test_a_question_gets_a_signed_card_and_a_quick_report_none(box, feishu):
     (card,) = feishu.messages
     assert "Shall I push?" in card.text
     assert f"claude --resume {SESSION}" in card.text
-    assert (box.outbox, feishu.refusals, list(box.project.iterdir())) == ([], [], [])
+    assert box.outbox == []
+    assert feishu.refusals == []
+    assert list(box.project.iterdir()) == []
 
 
 @pytest.mark.smoke
@@ -53,7 +55,9 @@ def test_the_module_works_when_copied_alone(bare_box, feishu):
     (bare_box.root / ".env").write_text(f"FEISHU_WEBHOOK_URL={feishu.url}")
     for event in (bare_box.turn(), bare_box.request(command="make deploy")):
         done = bare_box.run(["python3", script], stdin=event)
-        assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+        assert done.returncode == 0
+        assert done.stdout == ""
+        assert done.stderr == ""
         bare_box.settle()
     assert [card.buttons for card in feishu.messages] == [{}, {}]
     assert "make deploy" in feishu.messages[1].text
@@ -62,7 +66,8 @@ def test_the_module_works_when_copied_alone(bare_box, feishu):
 def test_text_format(box, feishu):
     box.configure(FEISHU_MESSAGE_FORMAT="Text")
     box.fire(box.turn('Ping <at user_id="all">all</at>?'))
-    assert (feishu.messages[0]["msg_type"], feishu.refusals) == ("text", [])
+    assert feishu.messages[0]["msg_type"] == "text"
+    assert feishu.refusals == []
 
 
 def test_the_same_event_twice_is_one_card_and_the_same_words_twice_are_two(box, feishu):
@@ -116,7 +121,8 @@ def test_no_command_exits_2_and_a_dead_hook_shows_an_error(box):
     assert box.run(box.command(), stdin=box.turn()).returncode == 1
     for (group,) in json.loads((REPOSITORY / "settings.example.json").read_bytes())["hooks"].values():
         done = box.run(["sh", "-c", group["hooks"][0]["command"]], stdin=box.turn())
-        assert (done.returncode, done.stdout) == (0, "")
+        assert done.returncode == 0
+        assert done.stdout == ""
 
 
 def test_the_event_is_whole_but_stdin_stays_open(box, feishu):
@@ -138,9 +144,12 @@ def test_an_event_that_comes_in_parts(box, feishu):
 
 def test_a_full_disk_loses_no_card(box, feishu):
     done = box.run(["sh", "-c", "ulimit -f 0; " + box.command()[2]], stdin=box.turn())
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert done.returncode == 0
+    assert done.stdout == ""
+    assert done.stderr == ""
     box.settle()
-    assert (len(feishu.messages), box.log) == (1, "")
+    assert len(feishu.messages) == 1
+    assert box.log == ""
 
 
 def test_a_locale_that_is_not_utf8(box, feishu):
@@ -167,10 +176,13 @@ def test_dry_run_has_no_network_and_no_state(box, feishu):
     assert "Push?" in feishu.judge(done.stdout.encode()).text
     assert "needs input" in done.stderr
     done = box.cli("--dry-run", stdin={**event, "last_assistant_message": "Done."})
-    assert (done.stdout, done.returncode) == ("", 0)
+    assert done.stdout == ""
+    assert done.returncode == 0
     assert "asks nothing" in done.stderr
     assert len(feishu.judge(box.cli("--dry-run", stdin=box.request(command="ls")).stdout.encode()).buttons) == 3
-    assert (sorted(box.home.rglob("*")), feishu.attempts, box.processes()) == (before, [], [])
+    assert sorted(box.home.rglob("*")) == before
+    assert feishu.attempts == []
+    assert box.processes() == []
 
 
 def test_a_mute_drops_reports_and_holds_what_still_waits(any_box, feishu):

@@ -166,7 +166,9 @@ def test_others_settings_a_symlink_and_its_mode_survive(bare_box):
     assert json.loads(real.read_bytes())["hooks"]["Stop"][0] == THEIRS["hooks"]["Stop"][0]
     bare_box.configure(NOTIFY_LANG="en")
     bare_box.install("--uninstall")
-    assert (bare_box.settings.is_symlink(), mode(real), json.loads(real.read_bytes())) == (True, 0o640, THEIRS)
+    assert bare_box.settings.is_symlink()
+    assert mode(real) == 0o640
+    assert json.loads(real.read_bytes()) == THEIRS
     assert [path.name for path in bare_box.folder.iterdir()] == [".env", "state"]
 
 
@@ -183,7 +185,8 @@ def test_others_settings_a_symlink_and_its_mode_survive(bare_box):
 def test_unusable_settings_are_refused_and_left_untouched(bare_box, content, cause):
     bare_box.settings.write_bytes(content)
     done = bare_box.install("--settings", check=False)
-    assert (done.returncode, bare_box.settings.read_bytes()) == (1, content)
+    assert done.returncode == 1
+    assert bare_box.settings.read_bytes() == content
     assert cause in done.stderr
 
 
@@ -235,7 +238,8 @@ def test_setup_keeps_the_rest_of_env(box, feishu):
 @pytest.mark.parametrize("url", ["", "open.feishu.cn/hook", "file:///etc/passwd", "https://a.example/\nB=1"])
 def test_what_is_no_webhook_is_refused_before_anything_changes(bare_box, url):
     done = bare_box.install("--webhook", url, check=False)
-    assert (done.returncode, bare_box.plugin.exists()) == (1, False)
+    assert done.returncode == 1
+    assert not bare_box.plugin.exists()
     assert "not a webhook" in done.stderr
 
 
@@ -255,7 +259,8 @@ def test_install_asks_on_a_terminal(bare_box, feishu):
     os.write(master, b"\n")
     feishu.wait()
     os.write(master, b"\n")  # no thinking
-    assert (process.wait(30), len(feishu.messages)) == (0, 1)
+    assert process.wait(30) == 0
+    assert len(feishu.messages) == 1
     os.close(master)
     os.close(slave)
 

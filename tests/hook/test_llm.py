@@ -69,13 +69,15 @@ def use(box, provider):
 def test_modes(box, feishu, provider, use, mode, answer, seconds, cards, calls):
     use(mode)
     box.fire(box.turn(answer, seconds))
-    assert (len(feishu.messages), len(provider.calls)) == (cards, calls)
+    assert len(feishu.messages) == cards
+    assert len(provider.calls) == calls
 
 
 def test_a_failure_is_never_compressed(box, feishu, provider, use):
     use("compress_all")
     box.fire(box.event("StopFailure", error="server_error"))
-    assert (len(feishu.messages), provider.calls) == (1, [])
+    assert len(feishu.messages) == 1
+    assert provider.calls == []
 
 
 def test_the_provider_gets_no_thinking_and_no_request(box, feishu, provider, use):
@@ -91,7 +93,8 @@ def test_anthropics_protocol_and_the_compressed_card(box, feishu, provider, use)
     use(path="/anthropic")
     box.fire(box.turn(f"DB_PASSWORD=hunter2\n\n{LONG}"))
     ((path, headers, body),) = provider.calls
-    assert (path, headers["x-api-key"]) == ("/anthropic/v1/messages", "the-key")
+    assert path == "/anthropic/v1/messages"
+    assert headers["x-api-key"] == "the-key"
     assert headers["anthropic-version"] == "2023-06-01"
     masked = f"DB_PASSWORD=***\n\n{LONG}"
     message = {"role": "user", "content": f"<message>\n{masked}\n</message>"}
@@ -99,7 +102,8 @@ def test_anthropics_protocol_and_the_compressed_card(box, feishu, provider, use)
     (card,) = feishu.messages
     (panel,) = tagged(card, "collapsible_panel")
     assert card.text.startswith("**摘要**\nShort.\n完整答复\n")
-    assert (panel["expanded"], panel["elements"][0]["content"]) == (False, masked)
+    assert panel["expanded"] is False
+    assert panel["elements"][0]["content"] == masked
 
 
 @pytest.mark.parametrize(("key", "header"), [("$GAAP_API_KEY", "Bearer the-key"), (None, None)])
@@ -107,7 +111,8 @@ def test_openais_protocol_with_and_without_a_key(box, feishu, provider, use, key
     use(api_key=key, lang="en")
     box.fire(box.turn(LONG))
     ((path, headers, body),) = provider.calls
-    assert (path, headers["Authorization"]) == ("/v1/chat/completions", header)
+    assert path == "/v1/chat/completions"
+    assert headers["Authorization"] == header
     assert body["messages"] == [
         {"role": "system", "content": EN},
         {"role": "user", "content": f"<message>\n{LONG}\n</message>"},
@@ -156,7 +161,8 @@ def test_without_a_key_or_a_server_the_original_goes(box, feishu, provider, use,
         pass
     use(**({"api_key": "$UNSET"} if fault == "no key" else {"base_url": closed.origin}))
     box.fire(box.turn(LONG))
-    assert (feishu.messages[0].elements[0]["content"], provider.calls) == (LONG, [])
+    assert feishu.messages[0].elements[0]["content"] == LONG
+    assert provider.calls == []
     assert "BROKEN LLM" in box.cli("doctor").stdout
 
 

@@ -181,7 +181,8 @@ def test_the_sender_is_killed_before_feishu_has_the_card(box, destination):
     destination.down = False
     box.fire(box.turn("Second?"))
     box.fire(box.turn("Done."))
-    assert (questions(destination), box.outbox) == (["First?", "Second?"], [])
+    assert questions(destination) == ["First?", "Second?"]
+    assert box.outbox == []
 
 
 def test_an_apps_sender_is_killed_after_feishu_has_the_card(box, app):
@@ -192,7 +193,8 @@ def test_an_apps_sender_is_killed_after_feishu_has_the_card(box, app):
     app.stalled = False
     box.fire(box.turn("Done."))
     until(lambda: not box.outbox)
-    assert (questions(app), app.count("messages")) == (["First?"], 2)
+    assert questions(app) == ["First?"]
+    assert app.count("messages") == 2
     app.say("go", app.wait())
     assert "Did: go" in app.wait(2).text
 
@@ -272,7 +274,8 @@ def test_a_state_folder_that_cannot_be_written(box, destination, fault):
         fault == "full"
     )  # a socket needs no room, but cannot be made read-only
     assert keeps_waiting(hook) == (fault == "full")
-    assert (questions(destination), len(destination.messages)) == (["Q?"], 2)
+    assert questions(destination) == ["Q?"]
+    assert len(destination.messages) == 2
     assert "BROKEN State" in box.cli("doctor").stdout
 
 
@@ -298,12 +301,15 @@ def test_every_state_file_is_corrupt(box, app, junk):
 
 def test_a_damaged_card_in_the_outbox_is_told_and_blocks_no_other(box, feishu):
     feishu.down = True
-    box.fire(box.turn("First?")), box.fire(box.turn("Second?"))
+    box.fire(box.turn("First?"))
+    box.fire(box.turn("Second?"))
     box.kill()
     feishu.down = False
     box.outbox[0].write_bytes(box.outbox[0].read_bytes().replace(b'"blocks"', b'"blo?ks"'))
     box.fire(box.turn("Done."))
-    assert ("damaged in the outbox" in feishu.wait().title, questions(feishu), box.outbox) == (True, ["Second?"], [])
+    assert "damaged in the outbox" in feishu.wait().title
+    assert questions(feishu) == ["Second?"]
+    assert box.outbox == []
 
 
 def test_a_damaged_passcode_is_replaced(box):
@@ -346,7 +352,8 @@ def test_the_clock_jumps_while_a_request_waits(box, feishu, shifted, seconds, ti
 
 def test_marks_from_before_the_clock_jumped_back_hide_no_card(box, feishu):
     waiting = box.event("Notification", notification_type="permission_prompt", message="Q?")
-    box.fire(waiting), box.fire(box.event("SessionEnd", reason="clear"))
+    box.fire(waiting)
+    box.fire(box.event("SessionEnd", reason="clear"))
     marks = box.folder / "state/marks"
     (marks / cn.dialog_mark(waiting["session_id"])).touch()
     for mark in marks.iterdir():

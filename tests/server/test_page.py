@@ -36,7 +36,8 @@ def connect(card):
 def test_get_never_decides(box, card, hook):
     for link in card.buttons.values():
         page = Browser().open(link + "&confirm=1")
-        assert (page.status, page.find("button")[0]["type"]) == (200, "submit")
+        assert page.status == 200
+        assert page.find("button")[0]["type"] == "submit"
     assert "1 waiting" in box.server("status").stdout
     press(card, "deny")
     assert decision(hook)["behavior"] == "deny"
@@ -172,7 +173,8 @@ def test_a_chat_requests_token_opens_no_page(box, feishu, app, card):
 
 def test_an_unknown_token_learns_nothing(card):
     page = Browser().open(card.link("allow")[:-1] + "x")
-    assert (page.status, "make" in page.text) == (404, False)
+    assert page.status == 404
+    assert "make" not in page.text
 
 
 def test_text_stays_text_and_the_page_stands_alone(box, feishu):
@@ -188,7 +190,8 @@ def test_text_stays_text_and_the_page_stands_alone(box, feishu):
         assert markup[:-1] + "⟨U+202E⟩" in page.text
         assert not {tag for tag, _ in page.tags} & {"script", "img", "link"}
         assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
-        assert (page.headers["Cache-Control"], page.headers["Referrer-Policy"]) == ("no-store", "no-referrer")
+        assert page.headers["Cache-Control"] == "no-store"
+        assert page.headers["Referrer-Policy"] == "no-referrer"
 
 
 def test_what_the_card_cuts_or_masks_is_whole_on_the_page(box, feishu):
@@ -220,7 +223,8 @@ def test_beyond_loopback_each_browser_needs_the_passcode_once(box, feishu):
     phone = Browser()
     gate = phone.open(link)
     for page in (gate, gate.submit(passcode="wrong"), gate.submit(passcode=""), gate.submit()):
-        assert ("secret-plan" in page.text, page.find("input")[0]["name"]) == (False, "passcode")
+        assert "secret-plan" not in page.text
+        assert page.find("input")[0]["name"] == "passcode"
     assert "secret-plan" in gate.submit(passcode=passcode.upper().replace("-", " ")).text
     page = phone.open(link)
     page.browser = Browser()  # the cookie is lost between opening and confirming

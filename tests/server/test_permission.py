@@ -162,7 +162,9 @@ def test_an_answer_in_the_terminal_withdraws_the_request(box, feishu, desk, sign
     desk.status("busy") if sign == "status" else append(box.transcript, SIGNS[sign]())
     late = page.submit()  # at once: the hook has not looked yet
     assert decision(hook) is None
-    assert (late.status, "已在终端里处理" in late.text, "✓" in late.text) == (410, True, False)
+    assert late.status == 410
+    assert "已在终端里处理" in late.text
+    assert "✓" not in late.text
 
 
 def test_other_runs_are_no_sign(box, feishu):
@@ -205,7 +207,8 @@ def test_where_a_yes_could_have_gone_unseen_nothing_is_interrupted(box, feishu, 
     feishu.wait(2)
     desk.last_key(0)
     page = press(card, "interrupt")
-    assert ("以终端为准" in page.text, "✓" in page.text) == (True, False)
+    assert "以终端为准" in page.text
+    assert "✓" not in page.text
     assert decision(hook) == {"behavior": "deny", "message": "The user stopped this from Feishu."}
 
 
@@ -265,7 +268,8 @@ def test_a_held_request_gets_one_card_when_the_user_leaves(box, feishu, desk):
     assert feishu.attempts == []
     desk.last_key(61)
     press(feishu.wait(), "allow")
-    assert (decision(hook), len(feishu.messages)) == ({"behavior": "allow"}, 1)
+    assert decision(hook) == {"behavior": "allow"}
+    assert len(feishu.messages) == 1
     box.fire(notification, desk.env)  # a later dialog, of a kind that fires no PermissionRequest
     assert len(feishu.messages) == 2
 
@@ -340,7 +344,8 @@ def test_a_subagent_is_named_and_waited_for_until_the_first_key(box, feishu, des
     assert decision(hook) is None
     assert "回到了电脑前" in Browser().open(card.link("allow")).text
     desk.last_key(100)
-    assert (feishu.wait(2).buttons, "make" in feishu.wait(2).text) == ({}, True)
+    assert feishu.wait(2).buttons == {}
+    assert "make" in feishu.wait(2).text
 
 
 def test_a_subagent_is_not_waited_for_at_the_desk(box, feishu, desk):
@@ -416,7 +421,9 @@ def test_without_a_server_the_card_has_no_buttons(box, feishu, fault):
     }[fault]()
     assert box.fire(box.request(command="make deploy")) == ""
     card = feishu.wait()
-    assert (card.buttons, "make deploy" in card.text, "请到终端处理" in card.text) == ({}, True, True)
+    assert card.buttons == {}
+    assert "make deploy" in card.text
+    assert "请到终端处理" in card.text
     doctor = box.cli("doctor")
     assert doctor.returncode == (fault != "missing")
     why = {"missing": "need callback_server.py", "damaged": "is damaged", "port taken": "cannot listen"}
