@@ -33,11 +33,7 @@ def rerun_isolated(item):
     if subprocess.run(["env", *UNSHARE, "true"], env=env, capture_output=True).returncode:
         missing("needs Linux with unshare and ip, to make a loopback-only network namespace")
     command = [*UNSHARE, sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", item.nodeid]
-    options = {"env": env, "cwd": item.config.rootpath, "capture_output": True, "text": True, "timeout": 300}
-    done = subprocess.run(command, **options)
-    if done.returncode and item.path.parent.name == "client":  # on a busy machine the real client's timing varies
-        item.warn(pytest.PytestWarning(f"It failed once, and was run again:\n{done.stdout[:3000]}"))
-        done = subprocess.run(command, **options)
+    done = subprocess.run(command, env=env, cwd=item.config.rootpath, capture_output=True, text=True, timeout=300)
     if reason := re.search(r"(?m)^SKIPPED \[1\] \S+ (.*)", done.stdout):
         missing(reason[1])
     if done.returncode or "1 passed" not in done.stdout:
