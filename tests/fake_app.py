@@ -35,7 +35,7 @@ class FeishuApp(StandIn):
         self.user_info = {"open_id": OWNER, "tenant_brand": "feishu"}
         self.script = []  # (status, body, headers) for the next message calls
         self.unanswered = 0  # so many messages are posted, and their answers lost
-        self.down = self.stalled = self.audits_addresses = False
+        self.stalled = self.audits_addresses = False
         self.limits_rate, self.latency = False, 0
         self.handshake_refusal = None
         self.demands_values = True
@@ -61,7 +61,7 @@ class FeishuApp(StandIn):
         time.sleep(self.latency)
         path = handler.path
         self.calls.append((f"{handler.command} {path}", time.monotonic()))
-        if self.down:
+        if self.is_down_for(handler):
             return handler.reply(503, b"<html>down</html>")
         if path.startswith("/ws/"):
             return self._serve_link(handler)

@@ -187,7 +187,6 @@ class Feishu(StandIn):
         self.keyword = "Claude"
         self.audits_addresses = False
         self.limits_rate = True
-        self.down = False
         self.script = []  # (status, body) to answer with before judging anything
         self.messages, self.refusals, self.attempts, self.arrivals = [], [], [], []
         self.latency = 0  # seconds before a request is looked at
@@ -198,7 +197,7 @@ class Feishu(StandIn):
         time.sleep(self.latency)
         with self._lock:
             self.attempts.append(raw)
-            if self.down or self.script:
+            if self.is_down_for(handler) or self.script:
                 return handler.reply(*(self.script.pop(0) if self.script else (503, b"<html>down</html>")))
             try:
                 message = self.judge(raw, handler.path)

@@ -33,7 +33,9 @@ class Mod(Desk):
         self.bridge = box.start(["sh", "-c", bridge], {**self.env, "CLAUDE_PROJECT_DIR": str(box.project)})
         self.bridge.stdin.write(b'{"hook_event_name": "ModBridge"}')
         self.bridge.stdin.close()
-        threading.Thread(target=self._obey, daemon=True).start()
+        self._thread = threading.Thread(target=self._obey, daemon=True)
+        self._thread.start()
+        box.at_exit.append(self._finish)
         self.wait_until_known()
 
     def status(self, status, **fields):
@@ -50,6 +52,11 @@ class Mod(Desk):
         os.killpg(self.bridge.pid, signal.SIGKILL)
         self.process.kill()
         self.process.wait()
+
+    def _finish(self):
+        """Or its thread could read from a descriptor that is the next test's by then."""
+        self.takes_prompts.set()
+        self._thread.join(30)
 
     def report(self, **fields):
         with self._lock:
@@ -88,7 +95,7 @@ class Mod(Desk):
         return {"drop": self.drop}
 
     def _obey(self):
-        with contextlib.suppress(ValueError):  # the test is over, and has closed the pipe
+        with contextlib.suppress(ValueError):  # the test is over
             for order in map(json.loads, self.bridge.stdout):
                 self.orders.append(order)
                 has_moved = order.get("session", self.session) != self.session

@@ -115,7 +115,8 @@ class Sandbox:
         (root / "bin" / "python3").symlink_to(os.path.realpath(sys.executable))
         self.env = {"HOME": str(self.home), "PATH": f"{root}/bin:/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         self.env["SHELL"] = "/bin/sh"
-        self._started = []
+        self._started, self._is_over = [], False
+        self.at_exit = []  # called once its processes have been ended
         self.client_version("2.1.358")  # so that no real client is ever found
 
     def client_version(self, version):
@@ -143,6 +144,8 @@ class Sandbox:
         set_constants(self.folder, constants)
 
     def start(self, command, env=(), **options):
+        if self._is_over:
+            raise ValueError("the test is over")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {**pipes, "cwd": self.project, "env": {**self.env, **dict(env)}, "start_new_session": True, **options}
         self._started.append(subprocess.Popen([str(word) for word in command], **options))
@@ -284,11 +287,18 @@ class Sandbox:
         return self
 
     def __exit__(self, *error):
-        for process in self._started:
+        self._is_over = True
+        self._end_processes()
+        for finish in self.at_exit:
+            finish()
+        self._end_processes()  # one may have started just then
+        self.close_finished()
+
+    def _end_processes(self):
+        for process in list(self._started):
             process.kill()
             process.wait()
-        self.kill()  # first, or a thread that reads one of their pipes would keep it from closing
-        self.close_finished()
+        self.kill()
 
 
 def decision(hook):

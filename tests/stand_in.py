@@ -64,7 +64,30 @@ class StandIn(socketserver.ThreadingTCPServer):
         self.tls = tls
         self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_address[1]}"
         self.closing = threading.Event()
+        self._is_down = False
+        self._while_down = set()  # the addresses of clients that connected then
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    @property
+    def down(self):
+        return self._is_down
+
+    @down.setter
+    def down(self, is_down):
+        """What was sent during an outage still fails, also if its sender has been killed since."""
+        if self._is_down and not is_down:
+            with socket.create_connection(self.server_address) as last:  # connections are accepted in order
+                until(lambda: last.getsockname() in self._while_down)
+        self._is_down = is_down
+
+    def process_request(self, request, client_address):
+        self._while_down.discard(client_address)
+        if self._is_down:
+            self._while_down.add(client_address)
+        super().process_request(request, client_address)
+
+    def is_down_for(self, handler):
+        return self._is_down or handler.client_address in self._while_down
 
     def finish_request(self, request, client_address):
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
