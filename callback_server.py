@@ -629,6 +629,7 @@ def with_links(event: HookEvent, page: str, token: str) -> Notice:
 CONFIRM_SECONDS = 3  # for a hook to say that it has printed a decision
 SIGN_SECONDS = 1.0  # after a hook has been ended, for Claude Code to record why
 HIDDEN_DIALOG_SECONDS = 120  # for a subagent, where no keystroke can tell that the user is back
+KEYSTROKE_SECONDS = 8  # Linux does not move a terminal's access time more often
 REQUEST_FILE = "_request-{}.json"
 VERDICTS = core.STATE / "verdicts"
 MAX_VERDICTS = 2000
@@ -788,9 +789,19 @@ class Signs:
         self.hides_dialog = event.is_attended and bool(event.field("agent_id"))
         self.desk = core.Desk(event)
         if self.hides_dialog:
-            self.desk.notice_next_keystroke()
+            self._notice_next_keystroke()
         self.keystroke = self.desk.last_keystroke() or 0
         self.watch = core.RequestWatch(event, dialog_is_hidden=bool(event.field("agent_id")))
+
+    def _notice_next_keystroke(self) -> None:
+        """Make the terminal's access time old enough to move."""
+        with contextlib.suppress(OSError):
+            status = os.stat(self.desk.terminal)
+            if status.st_atime > time.time() - KEYSTROKE_SECONDS:
+                os.utime(self.desk.terminal, (time.time() - KEYSTROKE_SECONDS, status.st_mtime))
+
+    def has_hung_up(self) -> bool:
+        return bool(self.desk.terminal) and self.desk.last_keystroke() is None
 
     def note_status(self, status: str) -> None:
         """The mod tells at once when a dialog has opened, and when none is open any more."""
@@ -932,7 +943,7 @@ class Request:
         self.changed.set()
 
     def _ending_by_claude(self) -> Ending:
-        has_no_terminal = self._signs.desk.has_hung_up() or self.event.session_kind is SessionKind.HEADLESS
+        has_no_terminal = self._signs.has_hung_up() or self.event.session_kind is SessionKind.HEADLESS
         if self.is_being_stopped or has_no_terminal:
             return Ending.CANCELLED
         return Ending.TERMINAL
@@ -1048,7 +1059,7 @@ class Request:
         if ending in (Ending.ANSWERED, Ending.UNSURE, Ending.TERMINAL, Ending.CANCELLED):
             return False
         if ending is Ending.GONE and self.event.client.has_died():  # a dropped SSH connection is no answer
-            return not self.view.was_told and self._signs.desk.has_hung_up()
+            return not self.view.was_told and self._signs.has_hung_up()
         return not self.view.was_told or (self._signs.hides_dialog and ending is not Ending.STOPPED)
 
     def attend(self, send_plain_card: Callable[[HookEvent], None]) -> None:
@@ -2363,7 +2374,7 @@ def connect_app(options: Json) -> None:
 
 
 def list_sessions(settings: Settings) -> str:
-    return bot_class().status_text(settings)
+    return bot_class().list_sessions(settings)
 
 
 def with_buttons(event: HookEvent, notice: Notice) -> Notice:
@@ -2372,7 +2383,7 @@ def with_buttons(event: HookEvent, notice: Notice) -> Notice:
         return notice
     event = with_auto_mode(event)
     if event.settings.app:
-        return bot_class().request_notice(event)
+        return bot_class().request_card(event, "dry-run").notice()
     address = Address.of(event.settings)
     return with_links(event, address.page(address.port or 80), "dry-run")
 

@@ -1372,7 +1372,7 @@ def is_reply(entry: Json) -> bool:
     return entry.get("type") == "assistant" and not synthetic
 
 
-class Replies:
+class AssistantOutput:
     """Claude's side of a turn, read backwards. However long it is, only its last words and first thoughts are kept."""
 
     def __init__(self, *, sidechain: bool = False) -> None:
@@ -1443,7 +1443,7 @@ class Replies:
         return "\n\n".join(texts(filter(is_reply, map(self._parse, self._thoughts)), "thinking"))
 
 
-def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Replies, bool]:
+def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, AssistantOutput, bool]:
     """The line that began the event's turn, the replies since, and whether the file shows that turn as over.
 
     The file may end before that turn (it lags) or after it (a queued prompt starts at once).
@@ -1452,7 +1452,7 @@ def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Re
     def wanted(head: bytes) -> bool:
         return replies.wants(head)
 
-    replies, is_over, other_turns = Replies(), False, 0
+    replies, is_over, other_turns = AssistantOutput(), False, 0
     for line in lines_backwards(path, wanted=wanted):
         entry = replies.take(line)
         if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
@@ -1463,12 +1463,12 @@ def scan_turn(path: Path, prompt_id: str, fired: float) -> tuple[Json | None, Re
                     return entry, replies, False
             elif replies.entries or (stamp(entry) or 0) <= fired:
                 return entry, replies, is_over
-            replies, is_over = Replies(), False
+            replies, is_over = AssistantOutput(), False
             other_turns += 1
             if other_turns > 2:
                 break
     if other_turns:
-        return {}, Replies(), False
+        return {}, AssistantOutput(), False
     return None, replies, is_over
 
 
@@ -1481,8 +1481,8 @@ def subagent_folder(transcript: Path) -> Path:
     return Path(os.path.splitext(transcript)[0], "subagents")
 
 
-def newest_subagent_replies(transcript: Path) -> Replies:
-    replies = Replies(sidechain=True)
+def newest_subagent_replies(transcript: Path) -> AssistantOutput:
+    replies = AssistantOutput(sidechain=True)
     with contextlib.suppress(OSError, ValueError):
         files = subagent_folder(transcript).rglob("*.jsonl")
         newest = max(files, key=lambda file: (file.name.startswith("agent-"), file.stat().st_mtime))
@@ -1518,7 +1518,7 @@ def read_turn(path: Path, prompt_id: str, last_message: str, fired: float) -> Tu
     last_message = last_message.strip()
     caught_up = ends_with(texts(found.entries), last_message)
     if is_over and not caught_up:  # that was the previous turn: nothing of this one is written yet
-        start, found = {}, Replies()
+        start, found = {}, AssistantOutput()
     replies, parts = found.entries, texts(found.entries)
     if not caught_up:
         parts.append(last_message)
@@ -1876,7 +1876,6 @@ def parse_event(envelope: Json) -> HookEvent:
 
 POLL_SECONDS = 0.25
 LONGEST_HOLD = 3  # times NOTIFY_DELAY
-KEYSTROKE_SECONDS = 8  # Linux does not move a terminal's access time more often
 
 
 def find_terminal(pid: int) -> str:
@@ -1941,16 +1940,6 @@ class Desk:
 
     def last_keystroke(self) -> float | None:
         return last_keystroke(self.terminal)
-
-    def has_hung_up(self) -> bool:
-        return bool(self.terminal) and self.last_keystroke() is None
-
-    def notice_next_keystroke(self) -> None:
-        """Make the access time old enough to move."""
-        with contextlib.suppress(OSError):
-            status = os.stat(self.terminal)
-            if status.st_atime > time.time() - KEYSTROKE_SECONDS:
-                os.utime(self.terminal, (time.time() - KEYSTROKE_SECONDS, status.st_mtime))
 
     @functools.cached_property
     def _last_typed_prompt(self) -> float:
@@ -3163,7 +3152,6 @@ MAX_BODY_BYTES = 20_000
 ENVELOPE_BYTES = 100  # the timestamp and the signature
 MAX_QUOTED_BYTES = 29_000  # an app's card travels as a string, in which each quote and backslash costs a byte more
 MAX_TABLES = 3
-MAX_ELEMENTS = 200
 
 # Key: (zh, en).
 WORDING = {
@@ -3444,14 +3432,6 @@ def quoted_size(raw: bytes) -> int:
 def fits(body: Json) -> bool:
     raw = encode(body)
     return len(raw) <= MAX_BODY_BYTES - ENVELOPE_BYTES and quoted_size(raw) <= MAX_QUOTED_BYTES
-
-
-def shows_whole(notice: Notice) -> bool:
-    """Whether its card holds all of it."""
-    if any(block.is_cut for block in notice.blocks):
-        return False
-    body = card_message(notice)
-    return fits(body) and encode(body).count(b'{"tag":') <= MAX_ELEMENTS
 
 
 def fit(notice: Notice) -> Notice | None:

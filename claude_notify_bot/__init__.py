@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
 
 import claude_notify as core
-from callback_server import Peer, Requests, order_for, settings_in, wait_until
+from callback_server import Peer, Requests, settings_in, wait_until
 from claude_notify import (
     Delivery,
     Destination,
     HookEvent,
     Json,
-    Notice,
     Outbox,
     OutboxEntry,
     Problem,
     Settings,
     mapping,
-    open_clients,
     string,
 )
-from claude_notify_bot.autostart import check_autostart, enable_autostart, start_at_login
+from claude_notify_bot.autostart import enable_autostart, start_at_login
 from claude_notify_bot.cards.answer import with_continue_button, with_file_buttons
 from claude_notify_bot.cards.books import BOOKS, MAX_BOOKS, with_earlier_pages
 from claude_notify_bot.cards.request import RequestCard
 from claude_notify_bot.cards.request_view import ChatView
-from claude_notify_bot.cards.status import status_notes, status_rows, status_text, stranger_row
+from claude_notify_bot.cards.status import status_notes, status_rows, status_text
 from claude_notify_bot.chat import MAX_RECALLABLE, Chat
 from claude_notify_bot.claude.bridge import Bridge
 from claude_notify_bot.claude.launch import Launch
@@ -39,7 +36,7 @@ from claude_notify_bot.feishu.files import FILE_SECONDS, FILES, was_sent_to
 from claude_notify_bot.listener import Listeners
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.questions import Questions
-from claude_notify_bot.setup import check_chat, check_sessions, setup_app
+from claude_notify_bot.setup import checks, list_sessions, setup_app
 from claude_notify_bot.topics import Mention, Topics
 from claude_notify_bot.trial import Trial, await_link
 
@@ -246,40 +243,10 @@ class Bot:
 
     # What the commands need, in their own process.
 
-    @staticmethod
-    def mod_text() -> str:
-        return mod_text()
-
-    @staticmethod
-    def setup_app(options: Json) -> None:
-        try:
-            setup_app(options)
-        except OSError as error:
-            raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
-
-    @staticmethod
-    def status_text(settings: Settings) -> str:
-        if text := core.ask_server(order_for("sessions", settings)).get("text"):
-            return str(text)
-        rows = [stranger_row(record, settings.lang) for record in open_clients() if record.get("sessionId")]
-        return status_text(rows, status_notes(Outbox(), settings.lang), settings.lang)
-
-    @staticmethod
-    def request_notice(event: HookEvent) -> Notice:
-        return RequestCard(event, "dry-run").notice()
-
-    @staticmethod
-    def checks(settings: Settings) -> dict[str, Callable[[], str]]:
-        return {
-            "Buttons": lambda: check_chat(settings),
-            "Sessions": lambda: check_sessions(settings),
-            "Autostart": check_autostart,
-        }
-
-    @staticmethod
-    def enable_autostart() -> str:
-        return enable_autostart()
-
-    @staticmethod
-    def start_at_login() -> None:
-        start_at_login()
+    mod_text = staticmethod(mod_text)
+    setup_app = staticmethod(setup_app)
+    list_sessions = staticmethod(list_sessions)
+    checks = staticmethod(checks)
+    enable_autostart = staticmethod(enable_autostart)
+    start_at_login = staticmethod(start_at_login)
+    request_card = RequestCard

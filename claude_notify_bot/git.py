@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,8 +45,6 @@ class Repository:
 
     def output(self, *arguments: str, limit: int = MAX_LISTING_BYTES) -> bytes:
         """A little more than `limit` at most. Raises Problem."""
-        import subprocess
-
         command = [self._program, *(word for each in self._settings for word in ("-c", each)), *arguments]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         options: Json = {"cwd": self.folder, "env": self._environment, "creationflags": NO_WINDOW, **streams}

@@ -10,8 +10,8 @@ from pathlib import Path
 import claude_notify as core
 from claude_notify import Deadline, HookEvent, Json, mapping, open_clients, string
 from claude_notify_bot.claude.bridge import Bridge
-from claude_notify_bot.claude.clients import likely_transcript
 from claude_notify_bot.claude.launch import Launch
+from claude_notify_bot.claude.transcripts import likely_transcript
 from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.session import Session

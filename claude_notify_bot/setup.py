@@ -1,14 +1,15 @@
-"""`setup --app`, and `doctor`'s checks of an app. These run in the command's own process."""
+"""`setup --app`, `status`, and `doctor`'s checks of an app. These run in the command's own process."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 import claude_notify as core
 from callback_server import answers_to, order_for, server_connection
 from claude_notify import Destination, Json, Problem, Settings, open_clients, string
-from claude_notify_bot.autostart import offer_autostart
-from claude_notify_bot.cards.status import stranger_row
+from claude_notify_bot.autostart import check_autostart, offer_autostart
+from claude_notify_bot.cards.status import status_notes, status_text, stranger_row
 from claude_notify_bot.chat import heard_file
 from claude_notify_bot.feishu.registration import EVENTS_NEEDED, FEISHU_HOSTS, SCOPES_NEEDED, register_app
 from claude_notify_bot.feishu.scopes import missing_scopes
@@ -91,7 +92,7 @@ def try_and_save(app: Destination, settings: Settings) -> Destination:
     return app
 
 
-def setup_app(options: Json) -> None:
+def connect_app(options: Json) -> None:
     settings = Settings(core.HOME)
     app = existing = given_app(settings, options)
     if not re.search(FEISHU_HOSTS, url := app.url if app else settings["FEISHU_BASE_URL"]):
@@ -118,6 +119,20 @@ def setup_app(options: Json) -> None:
     offer_autostart()
 
 
+def setup_app(options: Json) -> None:
+    try:
+        connect_app(options)
+    except OSError as error:
+        raise Problem(f"{error}. Check the network and HTTPS_PROXY") from None
+
+
+def list_sessions(settings: Settings) -> str:
+    if text := core.ask_server(order_for("sessions", settings)).get("text"):
+        return str(text)
+    rows = [stranger_row(record, settings.lang) for record in open_clients() if record.get("sessionId")]
+    return status_text(rows, status_notes(core.Outbox(), settings.lang), settings.lang)
+
+
 def check_sessions(settings: Settings) -> str:
     records = [record for record in open_clients() if record.get("sessionId")]
     lines, reached = [f"{len(records)} open"], core.ask_server(order_for("sessions", settings)).get("bridges", [])
@@ -141,3 +156,11 @@ def check_chat(settings: Settings) -> str:
     if missing := missing_scopes(settings.app):
         line += f", which also adds the scopes that the app lacks: {', '.join(missing)}"
     return line
+
+
+def checks(settings: Settings) -> dict[str, Callable[[], str]]:
+    return {
+        "Buttons": lambda: check_chat(settings),
+        "Sessions": lambda: check_sessions(settings),
+        "Autostart": check_autostart,
+    }

@@ -9,8 +9,17 @@ from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.wording import say
 
 PAGE_SLACK_BYTES = 1900  # for a page's number, its notes and its two buttons
+MAX_ELEMENTS = 200
 LEAST_BLOCK_BYTES = 300
 ELEMENT_BYTES = 110  # counting no element as less keeps a page within Feishu's number of them
+
+
+def shows_whole(notice: Notice) -> bool:
+    """Whether its card holds all of it."""
+    if any(block.is_cut for block in notice.blocks):
+        return False
+    body = core.card_message(notice)
+    return core.fits(body) and core.encode(body).count(b'{"tag":') <= MAX_ELEMENTS
 
 
 def size_on_card(elements: object) -> int:

@@ -9,7 +9,7 @@ import claude_notify as core
 from callback_server import Action, action_style, button_rows, grant_blocks, offered_actions, reason_label
 from claude_notify import Block, HookEvent, Json, Notice, mapping, mappings, note, plain, string
 from claude_notify_bot.cards.controls import callback_button, submit_button, text_input
-from claude_notify_bot.cards.pages import page_of, paginate
+from claude_notify_bot.cards.pages import page_of, paginate, shows_whole
 from claude_notify_bot.wording import say
 
 MAX_REASON_LENGTH = 1000  # of words that a button can carry
@@ -51,7 +51,7 @@ class RequestCard:
     def _divide(self, blocks: list[Block]) -> list[list[Block]]:
         controls = (*self._approvals(), *self._refusals())
         frame = self._heading._replace(blocks=self._notes(), controls=controls)
-        if self._is_too_large or core.shows_whole(frame._replace(blocks=[*blocks, *frame.blocks])):
+        if self._is_too_large or shows_whole(frame._replace(blocks=[*blocks, *frame.blocks])):
             return [blocks]
         return paginate(blocks, frame) or [blocks]
 
@@ -157,7 +157,7 @@ class RequestCard:
     def can_be_approved(self) -> bool:
         if self._is_too_large or self._hides_something or len(self._seen) < len(self._pages):
             return False
-        return core.shows_whole(self._page(self._approvals(), []))
+        return shows_whole(self._page(self._approvals(), []))
 
     def notice(self) -> Notice:
         """The card as it should be now."""
@@ -170,7 +170,7 @@ class RequestCard:
             page = self._page([], [note(say(self._lang, "read_on"))])
         else:
             return self._page([], [plain(say(self._lang, "too_large"))])
-        if not core.shows_whole(page):
+        if not shows_whole(page):
             self._seen.discard(self._index)
         return page
 

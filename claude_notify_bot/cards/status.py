@@ -12,8 +12,7 @@ from callback_server import Request, Requests, button_rows, mode_name
 from claude_notify import Block, Json, Notice, Outbox, Settings, open_clients, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.pages import page_asked_for, page_of, paginate
-from claude_notify_bot.claude.clients import likely_transcript
-from claude_notify_bot.claude.transcripts import Progress, progress_of
+from claude_notify_bot.claude.transcripts import Progress, likely_transcript, progress_of
 from claude_notify_bot.claude.usage import Usage
 from claude_notify_bot.courier import Courier
 from claude_notify_bot.owner import Owner

@@ -13,6 +13,11 @@ import claude_notify as core
 from claude_notify import Json, mapping, string
 
 
+def likely_transcript(folder: str, session_id: str) -> Path:
+    """For a session that no hook has told us of."""
+    return Path(core.CLAUDE_DIR, "projects", core.transcript_folder_name(folder), f"{session_id}.jsonl")
+
+
 def turn_is_over(transcript: Path) -> bool:
     for entry in map(core.parse_object, core.lines_backwards(transcript, core.CALL_SEARCH_BYTES, core.is_conversation)):
         if entry.get("subtype") in ("turn_duration", "stop_hook_summary"):
