@@ -231,7 +231,6 @@ class Peer:
 
     def __init__(self, connection: socket.socket, reader: IO[bytes]) -> None:
         self._connection, self.reader = connection, reader
-        self.watches_keys = False  # a hook of 0.3.0 that still waits after an upgrade cannot
         self._speaking = threading.Lock()
 
     def tell(self, line: str) -> None:
@@ -924,7 +923,7 @@ class Request:
                 return False
             self._hooks.append(hook)
             hook.tell(f"wait {self._deadline.left() + core.START_SECONDS:.0f} {self.token}")
-            if hook.watches_keys and self._signs.hides_dialog and self._signs.desk.terminal:
+            if self._signs.hides_dialog and self._signs.desk.terminal:
                 hook.tell(f"watch {self._signs.keystroke!r} {self._signs.desk.terminal}")
             return True
 
@@ -1551,9 +1550,8 @@ class PageServer(socketserver.ThreadingTCPServer):
             return PageResponse(404, document("zh", "404", *(paragraph(say(lang, "unknown")) for lang in ("zh", "en"))))
         if not self._is_admitted(headers) or "passcode" in (form or {}):
             response = admit(verdict.lang, form or {}, headers.get("X-Forwarded-Proto") == "https")
-            if (
-                response.status == 303 and request and verdict.is_open and form and "key" in form
-            ):  # with what was typed, to confirm again
+            has_typed = response.status == 303 and "key" in (form or {})
+            if request and form and has_typed and verdict.is_open:  # it is shown again, to be confirmed
                 return response._replace(status=200, page=request_page(request, action, form))
             return response._replace(headers=(*response.headers, ("Location", f"{action.value}?id={token}")))
         if form is not None:
@@ -1890,7 +1888,6 @@ class Dispatcher:
 
     def take_envelope(self, envelope: Json, peer: Peer) -> None:
         event, umask = core.parse_event(envelope), envelope["umask"]
-        peer.watches_keys = bool(envelope.get("watches_keys"))
         if event.field("permission_mode") == "auto" and not auto_mode_mark(event.settings.project).exists():
             core.write_state(auto_mode_mark(event.settings.project), {})
         if event.name == "ModReport":

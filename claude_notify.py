@@ -317,7 +317,6 @@ def new_envelope(raw_event: bytes, fired: float, arguments: str, *, waits: bool 
         "umask": umask,
         "sandbox": sandbox_id(),
         "waits": waits,
-        "watches_keys": True,
     }
 
 
@@ -1077,29 +1076,26 @@ def replace_file(new: Path, old: Path) -> None:
     return os.replace(new, old)
 
 
-def write_state(path: Path, state: Json) -> None:
-    """Write JSON state, whole or not at all. Errors are ignored: callers work without it."""
+def write_atomically(path: Path, content: bytes, mode: int = 0o600, *, syncs: bool = True) -> None:
+    """Whole or not at all. Raises Problem."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
         with open_private(temporary, "wb") as file:
-            file.write(encode(state))
-        replace_file(temporary, path)
-    except OSError:
-        remove(temporary)
-
-
-def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open_private(temporary, "wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
         temporary.chmod(mode)
         replace_file(temporary, path)
     except OSError as error:
         remove(temporary)
         raise Problem(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write_state(path: Path, state: Json) -> None:
+    """Errors are ignored: callers work without it."""
+    with contextlib.suppress(Problem):
+        write_atomically(path, encode(state), syncs=False)
 
 
 def host_name() -> str:
@@ -3614,7 +3610,7 @@ def app_token(app: Destination, stale: str = "") -> str | Delivery:
     return Delivery(Outcome.BROKEN, result.detail or "no token came")
 
 
-def call_app(app: Destination, exchange: Callable[[dict[str, str]], Response]) -> tuple[Delivery, Json]:
+def with_token(app: Destination, exchange: Callable[[dict[str, str]], Response]) -> tuple[Delivery, Json]:
     """Run an exchange with the app's headers, and again if its token has expired. Also returns the response's data."""
     stale = ""
     while isinstance(token := app_token(app, stale), str):
@@ -3623,6 +3619,14 @@ def call_app(app: Destination, exchange: Callable[[dict[str, str]], Response]) -
             return classify_response(response, app.url), mapping(response.body.get("data"))
         stale = token
     return token, {}
+
+
+def call_app(
+    app: Destination, method: str, path: str, body: Json | bytes = b"", seconds: float = REQUEST_SECONDS
+) -> tuple[Delivery, Json]:
+    """One call of Feishu's API. Raises OSError."""
+    url = f"{app.url}/open-apis/{path}"
+    return with_token(app, lambda headers: fetch(url, body, seconds, app.network, headers, method))
 
 
 def app_request(body: Json, app: Destination, uuid: str) -> tuple[str, str, Json]:
@@ -3657,8 +3661,7 @@ def post_message(body: Json, destination: Destination, uuid: str, attempt: Attem
             response = fetch(url, signed(body, destination), attempt.seconds, network, on_sent=attempt.on_posted)
             return classify_response(response, url)
         method, path, payload = app_request(body, destination, uuid)
-        url += f"/open-apis/im/v1/messages{path}"
-        return call_app(destination, lambda headers: fetch(url, payload, attempt.seconds, network, headers, method))[0]
+        return call_app(destination, method, f"im/v1/messages{path}", payload, attempt.seconds)[0]
     except OSError as error:
         return Delivery(Outcome.DOWN, str(error), may_have_arrived=isinstance(error, NoAnswer))
 
@@ -3740,6 +3743,11 @@ def fingerprint(destination: Destination) -> str:
     if destination.app_id:
         return digest(destination.url, destination.app_id, destination.owner)
     return digest(destination.url)
+
+
+def record_message(message_id: str, session: str, app: Destination) -> None:
+    """So that a reply to it finds its session."""
+    write_state(MESSAGES / digest(message_id), {"session": session, "owner": app.owner})
 
 
 def project_digest(settings: Settings) -> str:
@@ -4014,7 +4022,7 @@ class Sender:
     def _finish(self, entry: OutboxEntry, result: Delivery) -> None:
         notice, destination = entry.notice, entry.destination
         if result.message_id and notice.session:
-            write_state(MESSAGES / digest(result.message_id), {"session": notice.session, "owner": destination.owner})
+            record_message(result.message_id, notice.session, destination)
         if result.outcome is Outcome.SENT:
             claim_once(LAST_CARD)
             self._on_sent(entry, result)

@@ -299,9 +299,8 @@ class Courier:
         # An aborted command only moves to the background, which its result in the transcript tells.
         wait_until(lambda: not progress_of(session.transcript).call, STOP_SECONDS / 2)
         for task_id, was_cut_off in tasks_of_turn(session.transcript, began).items():
-            if (
-                error := channel.stop_task(session.id, task_id).get("error")
-            ) and was_cut_off:  # others may be long over
+            error = channel.stop_task(session.id, task_id).get("error")
+            if error and was_cut_off:  # others may be long over
                 return str(error)
         wait_until(lambda: not self.sight(session).is_in_dialog, STOP_SECONDS)
         # A request of the turn that has ended may only be slow to notice.

@@ -125,13 +125,11 @@ class ChatView(View):
         with request.lock:
             if not verdict.ending and (response := self._look_at(value, action)):
                 return response
-        if (
-            action
-            and not verdict.ending
-            and (warning := missing_answers(request.event.fields, action, form, verdict.lang))
-        ):
+        if verdict.ending:
+            action = None
+        if action and (warning := missing_answers(request.event.fields, action, form, verdict.lang)):
             return toast("warning", warning)
-        if action and not verdict.ending and request.decide(action, form, CLICK_SECONDS):
+        if action and request.decide(action, form, CLICK_SECONDS):
             response = toast("success", f"✓ {verdict.actions[action]}")
         else:
             response = toast("warning", verdict.describe())

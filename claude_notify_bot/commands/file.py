@@ -73,7 +73,7 @@ def deliver(session: Session, name: str, voice: Voice, owner: Owner, *, is_sure:
     except (Problem, OSError) as problem:
         voice.conclude(say(lang, "not_sent", core.short_line(str(problem), 300)))
         return
-    core.write_state(core.MESSAGES / core.digest(message_id), {"session": session.id, "owner": owner.app.owner})
+    core.record_message(message_id, session.id, owner.app)
     voice.conclude_quietly()
 
 

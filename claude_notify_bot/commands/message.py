@@ -154,9 +154,7 @@ class MessageHandler:
     def is_about(self, session: Session) -> None:
         """So that the message can be quoted, and the next one follows it."""
         self.voice.session, app = session.id, self.owner.app
-        core.write_state(
-            core.MESSAGES / core.digest(self.reply.message.id), {"session": session.id, "owner": app.owner}
-        )
+        core.record_message(self.reply.message.id, session.id, app)
         self.services.topics.note(app, Mention(self.reply.written, session.id, is_unprompted=False))
         self.services.courier.learn_title(session)
 

@@ -24,11 +24,12 @@ CHOOSABLE_MODES = ("default", "acceptEdits", "plan", "auto")  # those that Shift
 
 def mode_named(name: str, lang: str) -> str:
     """By Claude Code's name for it, or the terminal's. Raises Problem."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"[\s_-]|mode|模式", "", text.lower())
+
     for mode in CHOOSABLE_MODES:
-        names = [mode, *MODE_NAMES[mode]]
-        if re.sub(r"[\s_-]|mode|模式", "", name.lower()) in [
-            re.sub(r"\s|mode|模式", "", each.lower()) for each in names
-        ]:
+        if bare(name) in map(bare, [mode, *MODE_NAMES[mode]]):
             return mode
     raise Problem(say(lang, "no_such_mode", ", ".join(CHOOSABLE_MODES)))
 

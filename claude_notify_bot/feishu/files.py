@@ -76,7 +76,7 @@ def download(app: Destination, attachment: Attachment, session_id: str, lang: st
             return core.Response(200, {"code": 0})
 
     try:
-        result = core.call_app(app, exchange)[0]
+        result = core.with_token(app, exchange)[0]
     except (OSError, HTTPException) as error:
         raise Problem(say(lang, "no_download", error)) from None
     if not saved:
@@ -106,7 +106,7 @@ def upload(app: Destination, kind: str, name: str, content: bytes) -> tuple[Deli
     def exchange(headers: dict[str, str]) -> core.Response:
         return core.fetch(url, body, UPLOAD_SECONDS, app.network, {**headers, "Content-Type": content_type})
 
-    result, data = core.call_app(app, exchange)
+    result, data = core.with_token(app, exchange)
     return result, string(data.get(f"{kind}_key"))
 
 

@@ -112,13 +112,8 @@ def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator
     """What users have sent since then, oldest first: each sender, and the message as an event would hold it."""
     query = {"container_id_type": "chat", "container_id": chat_id, "start_time": int(since)}
     query.update(sort_type="ByCreateTimeAsc", page_size=50)
-
-    def exchange(headers: dict[str, str]) -> core.Response:
-        url = f"{app.url}/open-apis/im/v1/messages?{urlencode(query)}"
-        return core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
-
     for _ in range(20):
-        result, data = core.call_app(app, exchange)
+        result, data = core.call_app(app, "GET", f"im/v1/messages?{urlencode(query)}")
         if result.outcome is not Outcome.SENT:
             raise failure_of(result, READ_SCOPE, lang)
         for item in mappings(data.get("items")):
@@ -131,9 +126,8 @@ def history(app: Destination, chat_id: str, since: float, lang: str) -> Iterator
 
 
 def react(app: Destination, message_id: str) -> Delivery:
-    url = f"{app.url}/open-apis/im/v1/messages/{quote(message_id, '')}/reactions"
-    body = {"reaction_type": {"emoji_type": "OnIt"}}
+    path, body = f"im/v1/messages/{quote(message_id, '')}/reactions", {"reaction_type": {"emoji_type": "OnIt"}}
     try:
-        return core.call_app(app, lambda headers: core.fetch(url, body, core.REQUEST_SECONDS, app.network, headers))[0]
+        return core.call_app(app, "POST", path, body)[0]
     except OSError as error:
         return Delivery(Outcome.DOWN, str(error))

@@ -25,10 +25,7 @@ def failure_of(result: Delivery, scope: str, lang: str) -> Problem:
 
 def missing_scopes(app: Destination) -> list[str]:
     """None also where that cannot be learnt."""
-    url = f"{app.url}/open-apis/application/v6/scopes"
-    _, data = core.call_app(
-        app, lambda headers: core.fetch(url, b"", core.REQUEST_SECONDS, app.network, headers, "GET")
-    )
+    _, data = core.call_app(app, "GET", "application/v6/scopes")
     granted = [scope.get("scope_name") for scope in mappings(data.get("scopes")) if scope.get("grant_status") == 1]
     if "im:message" in granted:
         granted += [READ_SCOPE, REACTION_SCOPE]

@@ -495,7 +495,7 @@ def test_an_answer_that_comes_during_anothers_last_look_loses(home):
     event.settings.destination = cn.Destination("http://127.0.0.1:9")
     request = server.Request(event, "token", 60, server.Requests(cn.Outbox(), str))
     told = []
-    request.join(SimpleNamespace(tell=told.append, watches_keys=False))
+    request.join(SimpleNamespace(tell=told.append))
     request.look = lambda: time.sleep(0.2)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda action: request.decide(action, {}, 0), [server.Action.ALLOW, server.Action.DENY]))
