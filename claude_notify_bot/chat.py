@@ -13,7 +13,7 @@ from callback_server import Ending, Form, Request, same, start_thread
 from claude_notify import Destination, Json, OutboxEntry, Problem, mapping, string
 from claude_notify_bot.cards.controls import toast
 from claude_notify_bot.cards.request_view import view_of
-from claude_notify_bot.commands import PRESSES, carry_out, command_in
+from claude_notify_bot.commands import answer_press, carry_out, command_in
 from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.feishu.link import Link
 from claude_notify_bot.feishu.messages import Incoming, history, read_message
@@ -126,9 +126,7 @@ class Chat:
             return toast("warning", verdict.describe())
         if value.get("do") == "stop":
             self._inbox.note_stop(owner, self.link.now())
-        if press := PRESSES.get(string(value.get("do"))):
-            return press(owner, self._services, {**value, "card": card})
-        return toast("warning", say(self.lang, "not_here" if token else "card_lost", core.host_name()))
+        return answer_press(owner, self._services, {**value, "card": card})
 
     def _click_on(self, request: Request, value: Json, form: Form) -> Json:
         session = self._services.sessions.find(request.event.session)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import claude_notify as core
-from claude_notify import Json, Problem, plain, string
+from claude_notify import Json, plain, string
 from claude_notify_bot.cards.books import turn_page
 from claude_notify_bot.cards.controls import new_card, toast
 from claude_notify_bot.commands.diff import diff
@@ -15,12 +15,13 @@ from claude_notify_bot.commands.file import file, press_file
 from claude_notify_bot.commands.message import MessageHandler, Services, choice_card
 from claude_notify_bot.commands.mode import mode, model
 from claude_notify_bot.commands.new import new
-from claude_notify_bot.commands.status import list_sessions, press_show, press_status, status
+from claude_notify_bot.commands.status import list_sessions, press_show, status, status_for
 from claude_notify_bot.commands.stop import press_stop, stop
 from claude_notify_bot.commands.words import pass_words, send_to
 from claude_notify_bot.feishu.messages import Incoming
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import Reply, Voice
+from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 FOREIGN_SLASH = r"^[、／](?=[A-Za-z][\w:-]*(?:\s|$))"  # as a Chinese input method types it
@@ -82,23 +83,20 @@ def command_in(text: str) -> tuple[str, str]:
 
 
 def carry_out(handler: MessageHandler) -> None:
-    def carry_out() -> None:
-        reply = handler.reply
-        if not reply.message.is_supported:
-            raise Problem(say(handler.lang, "unsupported"))
-        reply.text = re.sub(FOREIGN_SLASH, "/", reply.text)
-        name, arguments = command_in(reply.text)
-        if name:
-            COMMANDS[name](handler, arguments)
-        else:
-            pass_words(handler)
-
-    handler.guarded(carry_out)
+    reply = handler.reply
+    reply.text = re.sub(FOREIGN_SLASH, "/", reply.text)
+    name, arguments = command_in(reply.text)
+    if not reply.message.is_supported:
+        reply.refuse(say(handler.lang, "unsupported"))
+    elif name:
+        handler.guarded(lambda: COMMANDS[name](handler, arguments))
+    else:
+        handler.guarded(lambda: pass_words(handler))
 
 
-def press_choose(owner: Owner, services: Services, value: Json) -> Json:
-    lang, session = owner.settings.lang, services.sessions.find(string(value.get("session")), owner)
-    if not session or not (taken := services.choices.take(string(value.get("message")), session.id, owner)):
+def press_choose(owner: Owner, services: Services, session: Session, value: Json) -> Json:
+    lang = owner.settings.lang
+    if not (taken := services.choices.take(string(value.get("message")), session.id, owner)):
         return toast("warning", say(lang, "used"))
     reply, label = taken
     services.recallable.append(reply)
@@ -109,10 +107,10 @@ def press_choose(owner: Owner, services: Services, value: Json) -> Json:
     return {**toast("success", f"✓ {label}"), **new_card(card)}
 
 
-def press_continue(owner: Owner, services: Services, value: Json) -> Json:
+def press_continue(owner: Owner, services: Services, session: Session, value: Json) -> Json:
     """As if the owner had replied with the button's label."""
-    lang, session = owner.settings.lang, services.sessions.find(string(value.get("session")), owner)
-    if not session or not core.claim_once(f"continued-{core.digest(value['card'])}", DOUBLE_TAP_SECONDS):
+    lang = owner.settings.lang
+    if not core.claim_once(f"continued-{core.digest(value['card'])}", DOUBLE_TAP_SECONDS):
         return toast("warning", say(lang, "used"))
     message = Incoming(value["card"], say(lang, "continue"), [], True, [], time.time())
     reply = Reply(message, owner, Voice(message.id, owner, services.outbox))
@@ -121,19 +119,25 @@ def press_continue(owner: Owner, services: Services, value: Json) -> Json:
     return toast("success", f"✓ {message.text}")
 
 
-def press_turn(owner: Owner, services: Services, value: Json) -> Json:
-    if page := turn_page(value, owner.app):
-        return new_card(page)
-    return toast("warning", say(owner.settings.lang, "card_lost", core.host_name()))
-
-
-# What a button's value says to `do`. Each gets that value, with its `card`'s id, and returns the response.
-PRESSES: dict[str, Callable[[Owner, Services, Json], Json]] = {
+# By what a button's value says to `do`. Each gets that value, with its `card`'s id, and returns the response.
+SESSION_PRESSES: dict[str, Callable[[Owner, Services, Session, Json], Json]] = {
     "choose": press_choose,
-    "turn": press_turn,
-    "status": press_status,
     "show": press_show,
     "stop": press_stop,
     "file": press_file,
     "continue": press_continue,
 }
+
+
+def answer_press(owner: Owner, services: Services, value: Json) -> Json:
+    """For any button but a request's."""
+    lang, name = owner.settings.lang, string(value.get("do"))
+    if name == "status":
+        return new_card(status_for(owner, services, value))
+    if name == "turn" and (page := turn_page(value, owner.app)):
+        return new_card(page)
+    if name not in SESSION_PRESSES:
+        return toast("warning", say(lang, "not_here" if value.get("id") else "card_lost", core.host_name()))
+    if session := services.sessions.find(string(value.get("session")), owner):
+        return SESSION_PRESSES[name](owner, services, session, value)
+    return toast("warning", say(lang, "used"))

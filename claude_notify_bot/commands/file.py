@@ -86,9 +86,7 @@ def file(handler: MessageHandler, arguments: str) -> None:
         handler.in_thread(functools.partial(deliver, session, name, handler.voice, handler.owner, is_sure=False))
 
 
-def press_file(owner: Owner, services: Services, value: Json) -> Json:
-    if not (session := services.sessions.find(string(value.get("session")), owner)):
-        return toast("warning", say(owner.settings.lang, "used"))
+def press_file(owner: Owner, services: Services, session: Session, value: Json) -> Json:
     services.topics.note(owner.app, Mention(time.time(), session.id, is_unprompted=False))
     voice, name = Voice(value["card"], owner, services.outbox), string(value.get("path"))
     start_thread(functools.partial(deliver, session, name, voice, owner, is_sure=bool(value.get("is_sure"))))

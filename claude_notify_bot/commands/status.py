@@ -8,10 +8,10 @@ from pathlib import Path
 
 import claude_notify as core
 from callback_server import start_thread
-from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, note, open_clients, string
+from claude_notify import HookEvent, Json, Notice, OutboxEntry, Settings, note, open_clients
 from claude_notify_bot.cards.answer import with_file_buttons
 from claude_notify_bot.cards.books import with_earlier_pages
-from claude_notify_bot.cards.controls import callback_button, new_card, toast
+from claude_notify_bot.cards.controls import callback_button, toast
 from claude_notify_bot.cards.request_view import view_of
 from claude_notify_bot.cards.status import STATE_WORDS, status_card, status_notes, status_rows
 from claude_notify_bot.commands.message import MessageHandler, Services
@@ -31,10 +31,6 @@ def status_for(owner: Owner, services: Services, value: Json) -> Notice:
 
 def status(handler: MessageHandler, arguments: str) -> None:
     handler.voice.conclude_with(status_for(handler.owner, handler.services, {}))
-
-
-def press_status(owner: Owner, services: Services, value: Json) -> Json:
-    return new_card(status_for(owner, services, value))
 
 
 def list_sessions(handler: MessageHandler, arguments: str) -> None:
@@ -66,10 +62,8 @@ def last_answer(session: Session, owner: Owner) -> Notice:
     return with_earlier_pages(with_file_buttons(notice._replace(key=secrets.token_hex(12)), session), owner.app)
 
 
-def press_show(owner: Owner, services: Services, value: Json) -> Json:
+def press_show(owner: Owner, services: Services, session: Session, value: Json) -> Json:
     """Bring a session's waiting request, or else its last answer, to the bottom of the chat."""
-    if not (session := services.sessions.find(string(value.get("session")), owner)):
-        return toast("warning", say(owner.settings.lang, "used"))
     services.topics.note(owner.app, Mention(time.time(), session.id, is_unprompted=False))
     if waiting := services.requests.of_session(session.id):
         view_of(waiting[0]).summon()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import claude_notify as core
-from claude_notify import Json, OutboxEntry, string
+from claude_notify import Json, OutboxEntry
 from claude_notify_bot.cards.controls import toast
 from claude_notify_bot.commands.message import MessageHandler, Services
 from claude_notify_bot.owner import Owner
 from claude_notify_bot.reply import text_notice
+from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 
@@ -29,10 +30,8 @@ def stop(handler: MessageHandler, arguments: str) -> None:
         session.stop(lang, handler.voice.conclude)
 
 
-def press_stop(owner: Owner, services: Services, value: Json) -> Json:
+def press_stop(owner: Owner, services: Services, session: Session, value: Json) -> Json:
     lang = owner.settings.lang
-    if not (session := services.sessions.find(string(value.get("session")), owner)):
-        return toast("warning", say(lang, "used"))
     session.stop(
         lang, lambda line: services.outbox.add(OutboxEntry(text_notice(lang, line, session=session.id), owner.app))
     )
