@@ -334,7 +334,7 @@ class Session:
             if channel not in self._in_turn:
                 self._turn_due_until = self._world.now() + TURN_START_SECONDS
         if self._stop:
-            self._stop.must_abort, self._stop.error = True, ""
+            self._stop.look_again()
         self._world.acknowledge(self, channel, reply, is_late=turn_ends != self.turn_ends or self._stop is not None)
         if channel is not self.run:
             reply.voice.conclude_quietly()
@@ -358,8 +358,8 @@ class Session:
     def note_aborted(self, error: str) -> None:
         with self._transition():
             self._aborts -= 1
-            if self._stop and error:
-                self._stop.error = error
+            if self._stop:
+                self._stop.note_error(error)
 
     def _abort(self, channel: Channel, lang: str) -> None:
         self._aborts += 1
@@ -473,15 +473,12 @@ class Session:
     def _advance_stop(self, stop: Stop) -> None:
         sighting = self._world.sight(self)
         channel, is_busy = self.channel(sighting), sighting.is_busy or sighting.is_in_dialog
-        if stop.must_abort and not self._turn_due_until:
-            stop.must_abort = False
-            stop.channels = [each for each in (self.run, self.bridge) if each and each in self._in_turn]
-            if channel and is_busy and not stop.channels:
-                stop.channels = [channel]
-        if stop.channels and not self._aborts:
-            stop.has_met_work = True
-            self._abort(stop.channels.pop(), stop.lang)
-        if self._aborts or stop.must_abort or self._handed_over:
+        if stop.must_look and not self._turn_due_until:
+            in_turn = [each for each in (self.run, self.bridge) if each and each in self._in_turn]
+            stop.note_work(in_turn or ([channel] if channel and is_busy else []))
+        if not self._aborts and (working := stop.next_channel()):
+            self._abort(working, stop.lang)
+        if self._aborts or stop.must_look or self._handed_over:
             stop.warn_if_slow(self.name, self._world.now())
         else:
             self._stop = None
