@@ -27,6 +27,7 @@ from claude_notify_bot.cards.request_view import ChatView
 from claude_notify_bot.cards.status import status_notes, status_rows, status_text
 from claude_notify_bot.chat import MAX_RECALLABLE, Chat
 from claude_notify_bot.claude.bridge import Bridge
+from claude_notify_bot.claude.environment import traces_of
 from claude_notify_bot.claude.launch import Launch
 from claude_notify_bot.claude.mod import mod_text
 from claude_notify_bot.commands.message import CHOICES, Choices, Services
@@ -197,7 +198,7 @@ class Bot:
         for session_id, fields in sessions.items():
             launch = Launch(**{name: fields[name] for name in Launch._fields if name in fields})
             if "app" not in fields and (app := settings_in(fields).app):  # 0.3.0 kept no records
-                launch = launch._replace(app=core.fingerprint(app))
+                launch = launch._replace(app=core.fingerprint(app), traces=traces_of(fields["environment"]))
             session = self._sessions.add(session_id, launch)
             session.inherit(launch)
             if fields.get("has_ended"):

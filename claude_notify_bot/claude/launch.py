@@ -100,14 +100,15 @@ class Launch(NamedTuple):
     project: str = ""
     app: str = ""  # the fingerprint of the app whose owner may steer it
     is_attended: bool = False
-    traces: Json | None = None  # of its environment, from its record
+    traces: Json | None = None  # all of its environment that may be on disk
 
     @classmethod
     def of(cls, event: HookEvent, umask: int) -> Launch:
+        environment = without_run_variables(event.settings.environment)
         return cls(
             folder=str(event.folder),
             transcript=str(event.transcript),
-            environment=without_run_variables(event.settings.environment),
+            environment=environment,
             command=event.settings["CLAUDE_COMMAND"],
             options=launch_options(event),
             mode="" if event.field("agent_id") else event.field("permission_mode"),  # a subagent may have its own
@@ -118,13 +119,12 @@ class Launch(NamedTuple):
             project=str(event.settings.project),
             app=core.fingerprint(event.settings.app) if event.settings.app else "",
             is_attended=event.is_attended,
+            traces=traces_of(environment),
         )
 
     def record(self) -> Json:
         """All that may be on disk. Options that could hold a secret count as unknown."""
-        traces = self.traces if self.environment is None else traces_of(self.environment)
-        secrets_aside = {"environment": None, "traces": traces, **storable(self.command, tuple(self.options or ()))}
-        return {**self._asdict(), **secrets_aside}
+        return {**self._asdict(), "environment": None, **storable(self.command, tuple(self.options or ()))}
 
     @classmethod
     def from_record(cls, record: Json) -> Launch | None:
