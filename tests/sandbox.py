@@ -262,6 +262,16 @@ class Sandbox:
     def outbox(self):
         return sorted((self.folder / "state" / "outbox").glob("*.json"))
 
+    def card_on_disk(self, words):
+        """The outbox's only file, once no bare card stands in for it any more."""
+
+        def only_file():
+            with contextlib.suppress(OSError, ValueError):
+                (path,) = self.outbox
+                return words.encode() in path.read_bytes() and path
+
+        return until(only_file)
+
     @property
     def runs(self):
         """Each prompt that the stand-in `claude` got, with what it was started with."""

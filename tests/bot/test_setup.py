@@ -176,7 +176,8 @@ def test_credentials_pasted_on_a_terminal(app, bare_box, start):
     ],
 )
 def test_each_failure_names_its_cure(app, start, fault, arguments, cure):
-    vars(app).update(fault)
+    for name, value in fault.items():
+        setattr(app, name, value)
     setup = start("--app", *arguments)
     error = setup.communicate(timeout=60)[1]
     assert setup.returncode == 1, error

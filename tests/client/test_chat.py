@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from fake_feishu import tagged
 from real_client import DIALOG, Model, bash, chat_client, leave_at
 from stand_in import until
 from transcripts import append, tool
@@ -332,3 +333,14 @@ def test_a_run_keeps_its_request_through_an_upgrade_and_a_terminal_its_replies_t
         request = app.card_with("touch never")
         assert app.ask("/stop", request).text.startswith("已停止")
         assert "这一轮已被停止" in until(lambda: request.patches and request.text)
+
+
+def test_a_run_gives_its_request_up_when_the_server_is_killed(client, app):
+    client.headless("Shall I go on?", bash("touch never"), "It was not approved.").wait(60)
+    app.say("yes", app.wait(1))
+    request = app.card_with("touch never")
+    client.box.settle()
+    client.box.kill_server()
+    until(lambda: request.patches)
+    assert tagged(request, "button") == []
+    assert not (client.box.project / "never").exists()

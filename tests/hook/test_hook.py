@@ -323,7 +323,7 @@ def test_a_mended_setting_is_noticed_without_a_further_event(box, feishu):
 @pytest.fixture
 def held(any_box, feishu, desk):
     any_box.fire(any_box.turn(), desk.env, wait=False)
-    until(lambda: any_box.outbox)
+    any_box.card_on_disk("Shall I go on?")
     time.sleep(0.3)
     assert feishu.attempts == []
 
@@ -359,8 +359,7 @@ def test_a_held_card_is_dropped_by_an_answer_or_an_exit(box, feishu, desk, held,
 def test_a_newer_card_replaces_a_held_report(any_box, feishu, desk):
     box = any_box
     box.fire(box.turn("First report.", seconds=100), desk.env, wait=False)
-    (first,) = until(lambda: box.outbox)
-    until(first.read_bytes)
+    first = box.card_on_disk("First report.")
     box.fire(box.turn("Second report.", seconds=100), desk.env, wait=False)
     until(lambda: not first.exists())
     desk.last_key(61)

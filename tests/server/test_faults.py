@@ -176,7 +176,7 @@ def test_a_backlog_goes_in_order_and_live_cards_before_it(box, feishu):
 def test_the_sender_is_killed_before_feishu_has_the_card(box, destination):
     destination.down = True
     box.fire(box.turn("First?"), wait=False)
-    until(lambda: box.outbox and box.outbox[0].read_bytes())
+    box.card_on_disk("First?")
     box.kill()
     destination.down = False
     box.fire(box.turn("Second?"))

@@ -57,7 +57,7 @@ def test_a_held_card_is_still_sent_when_files_are_deleted_under_the_server(box, 
     if "another" in gone:
         box.tune(TICK_SECONDS=2)
     box.run(["python3", folder / "claude_notify.py"], desk.env, box.turn("Held?"))
-    until(lambda: box.outbox)
+    box.card_on_disk("Held?")
     box.settle()
     path = folder if "copy" in gone else box.folder / gone.split(",")[0]
     shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
