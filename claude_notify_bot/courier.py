@@ -182,7 +182,7 @@ class Courier:
             launch = source._replace(transcript=launch.transcript)
             run = self._new_run(session, launch, reply.lang)
         except Exception as error:
-            why = core.mask(core.describe_error(error))
+            why = core.describe_error(error)
             if origin:
                 why = say(reply.lang, "at_the_desk", why, core.resume_command(origin.id, origin.launch.folder))
             session.note_no_run(reply, say(reply.lang, "not_run", why))
@@ -213,7 +213,7 @@ class Courier:
             try:
                 answer = errand.run(channel, prompt)
             except Exception as error:
-                session.note_fate(reply, Fate.DECLINED, core.mask(core.describe_error(error)))
+                session.note_fate(reply, Fate.DECLINED, core.describe_error(error))
                 return
             if answer is None:
                 session.note_fate(reply, Fate.DONE)

@@ -40,8 +40,8 @@ class Fate(Enum):
 
 
 def text_notice(lang: str, line: str, *blocks: Block, session: str = "") -> Notice:
-    """A short word of ours in answer to the owner, which no mute holds back."""
-    return Notice(lang, "grey", line, "", "", list(blocks), as_text=True, session=session, awaited=True)
+    """A short word of ours in answer to the owner, which no mute holds back. It may quote any error."""
+    return Notice(lang, "grey", core.mask(line), "", "", list(blocks), as_text=True, session=session, awaited=True)
 
 
 class Receipt(OutboxEntry):
@@ -178,7 +178,7 @@ class Reply:
 
     def refuse(self, why: str | Exception) -> bool:
         if isinstance(why, Exception):
-            why = core.mask(core.describe_error(why))
+            why = core.describe_error(why)
             core.log(f"a message from Feishu was not run: {why}")
         return self.end(say(self.lang, "not_run", why))
 

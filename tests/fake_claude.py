@@ -80,7 +80,8 @@ def take_turn(prompt):
         return {"result": "", "num_turns": 0}
     if "FORM" in prompt:
         for subtype in ("unheard_of", "elicitation"):
-            emit(type="control_request", request_id="r", request={"subtype": subtype, "mcp_server_name": "tickets"})
+            request = {"subtype": subtype, "mcp_server_name": os.environ.get("MCP_SERVER", "tickets")}
+            emit(type="control_request", request_id="r", request=request)
             prompt += f" {responses.get().get('response')}"
     if "ASK" in prompt:
         prompt = fire("PermissionRequest", tool_name="Bash", tool_input={"command": "make"})

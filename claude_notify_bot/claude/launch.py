@@ -200,5 +200,5 @@ def launch_for_run(launch: Launch, lang: str, *, resumes: bool, forks: bool) -> 
         raise Problem(say(lang, "no_options"))
     environment = environment_for_run(launch, lang)
     if not claude_program(launch.command, environment):
-        raise Problem(say(lang, "no_command", core.mask(launch.command)))
+        raise Problem(say(lang, "no_command", launch.command))
     return launch._replace(environment=environment, mode=mode_for_run(launch, forks=forks) if resumes else "")

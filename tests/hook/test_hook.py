@@ -30,7 +30,7 @@ def strand(box, feishu, event, env=()):
     """Leave an event's card in the outbox, with nobody retrying it."""
     feishu.down, attempts = True, len(feishu.attempts)
     box.fire(event, env, wait=False)
-    until(lambda: len(feishu.attempts) > attempts)
+    until(lambda: len(feishu.attempts) > attempts and box.outbox)
     box.kill()
     feishu.down = False
 

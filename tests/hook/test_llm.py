@@ -174,3 +174,10 @@ def test_a_slow_llm_holds_up_no_other_session(box, feishu, provider, use):
     until(lambda: provider.calls)
     box.fire(box.event("StopFailure", error="another session", session_id="other"), wait=False)
     assert "another session" in feishu.wait().text
+
+
+def test_a_summary_is_masked_too(box, feishu, provider, use):
+    use()
+    provider.script = [chat("Use ghp_" + "Zq8x" * 9)]
+    box.fire(box.turn(LONG))
+    assert "Use ghp_***\n" in feishu.wait().text

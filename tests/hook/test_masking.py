@@ -9,6 +9,7 @@ import shlex
 import sysconfig
 import textwrap
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -528,20 +529,23 @@ def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(h
     project = tmp_path / secret
     calls = [assistant(tool("Write", "w", file_path=secret)), result("w"), assistant(tool("Bash", "b", command=secret))]
     calls += [result("b", "auto mode", toolDenialKind="automode-blocked"), assistant(thinking(secret), secret)]
+    calls += [assistant(f"Also {secret}")]
     titled = append(project / "titled.jsonl", user(secret, 99), {"type": "ai-title", "aiTitle": secret}, *calls)
     untitled = append(project / "untitled.jsonl", user(secret, 99), *calls)
     append(project / "titled/subagents/agent-a.meta.json", {"description": secret})
+    append(project / "titled/subagents/agent-a.jsonl", assistant(secret))
+    append(project / ".git", f"gitdir: /{secret}/.git/worktrees/a")
     option = dict.fromkeys(["label", "description", "preview"], secret)
     rule = {"type": "addRules", "behavior": "allow", "destination": "session", "rules": [{"ruleContent": secret}]}
     inputs = {
         "Bash": {"command": secret, "description": secret},
         "Edit": dict.fromkeys(["file_path", "old_string", "new_string"], secret),
-        "ExitPlanMode": {"plan": secret},
+        "ExitPlanMode": {"plan": secret, "planFilePath": secret},
         "AskUserQuestion": {"questions": [{"question": secret, "header": secret, "options": [option]}]},
         secret: {secret: [secret]},
     }
     texts = ["last_assistant_message", "error", "error_details", "message", "agent_type", "reason", "permission_mode"]
-    common = {**dict.fromkeys(texts, secret), "cwd": str(project), "session_id": "s", "agent_id": "a"}
+    common = {**dict.fromkeys(texts, secret), "cwd": str(project / "src"), "session_id": "s", "agent_id": "a"}
     common.update(background_tasks=[{"description": secret}], session_crons=[{"prompt": secret}])
     events = [{"hook_event_name": name} for name in ("Stop", "StopFailure")]
     events += [{"hook_event_name": "Notification", "notification_type": "elicitation_dialog"}]
@@ -556,7 +560,8 @@ def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(h
     ]
     for transcript in (titled, untitled):
         for fields in events:
-            event = hook_event({**common, **fields, "transcript_path": str(transcript)})
+            variables = {"CLAUDE_PROJECT_DIR": str(project if transcript is titled else project / "src" / secret)}
+            event = hook_event({**common, **fields, "transcript_path": str(transcript)}, variables)
             notices = [cn.plan_event(event).notice, cn.plan_event(event._replace(from_chat=True)).notice]
             if event.name == "PermissionRequest":
                 card = RequestCard(event, "t")
@@ -570,3 +575,12 @@ def test_a_secret_in_any_field_of_any_event_reaches_neither_a_card_nor_the_log(h
                 assert PW not in str(notice)
             cn.log(secret, event)
     assert PW not in cn.LOG_FILE.read_text()
+
+
+def test_a_failure_that_quotes_a_secret_is_masked_in_the_terminal(home, monkeypatch, capsys):
+    secret = f"ghp_{PW * 3}"
+    cn.note_health(cn.Destination("https://a/hook"), cn.Delivery(cn.Outcome.BROKEN, secret))
+    assert cn.read_state(Path(cn.ALERT_FILE))["text"] == "ghp_***"
+    monkeypatch.setattr(cn, "server_checks", lambda settings: {"Check": Mock(side_effect=cn.Problem(secret))})
+    cn.doctor()
+    assert "BROKEN Check: ghp_***\n" in capsys.readouterr().out
