@@ -328,3 +328,12 @@ def test_a_changed_language_applies_to_the_next_command(box, app):
     box.fire(box.turn())
     box.configure(NOTIFY_LANG="zh")
     assert app.ask("/help").text.startswith("命令")
+
+
+def test_a_choice_expires_after_a_day(box, app):
+    speak(box, "one", "Done.")
+    offer = app.ask("/new do it")
+    (record,) = (box.folder / "state/choices").iterdir()
+    os.utime(record, (time.time() - 86_500,) * 2)
+    assert app.click(offer, *offer.buttons)["type"] == "warning"
+    assert box.runs == []

@@ -49,6 +49,25 @@ def test_a_terminal_enters_plan_mode_at_once_and_others_with_an_approval(box, ap
     assert decision(hook)["updatedPermissions"] == switching_to("acceptEdits")
 
 
+@pytest.mark.parametrize(
+    "fields", [{"agent_id": "a1"}, {"tool_name": "AskUserQuestion", "tool_input": {"questions": [{"question": "A?"}]}}]
+)
+def test_neither_a_subagents_request_nor_a_question_carries_a_change_of_mode(box, app, fields):
+    mod = Mod(box)
+    request(box, mod, **fields)
+    app.wait()
+    box.settle()
+    assert "next request" in app.ask("/mode acceptEdits").text
+    request(box, mod, **fields, prompt_id="later")
+    assert "accept all edits" not in str(app.wait(2))
+
+
+@pytest.mark.parametrize("name", ["--tools=Bash", "two words"])
+def test_a_models_name_is_one_word_and_no_option(box, app, name):
+    box.fire(box.turn(), HEADLESS)
+    assert "write /model and a name" in app.ask(f"/model {name}").text
+
+
 def test_an_older_cards_button_grants_no_other_mode(box, app):
     hook = request(box, Mod(box, mode="plan"))
     app.wait()
