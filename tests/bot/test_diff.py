@@ -115,6 +115,48 @@ def test_untracked_files_are_only_named_unless_every_word_is_claudes(box, app, r
     assert "FEISHU" not in text
 
 
+def test_what_claude_wrote_is_only_named_once_it_is_no_small_plain_file(box, app, repository):
+    for name in ("link", "large", "new/gone", "new/folder"):
+        claude_writes(box, name, "one two")
+    (box.project / "large").write_text("one " * 300_000)
+    for name in ("link", "new/gone", "new/folder"):
+        (box.project / name).unlink()
+    (box.project / "link").symlink_to("a.py")
+    (box.project / "new/folder").mkdir()
+    (box.project / "new/folder/theirs").write_text("one")
+    assert app.ask("/diff").text.split("\n")[1:] == ["large  untracked", "link  untracked", "new/  untracked"]
+
+
+def test_a_repository_in_the_place_of_claudes_file_is_only_named(box, app, repository):
+    claude_writes(box, "inner", "one")
+    (box.project / "inner").unlink()
+    git(box, "init", "inner")
+    assert app.ask("/diff").text.split("\n")[1:] == ["inner/  untracked"]
+
+
+def test_a_file_of_claudes_that_git_status_leaves_out_is_left_out(box, app, repository):
+    claude_writes(box, "new.py", "one")
+    (box.project / "a.py").write_text("changed")
+    git(box, "config", "status.showUntrackedFiles", "no")
+    assert "new.py" not in app.ask("/diff").text
+
+
+@pytest.mark.parametrize("where", ["index", "working tree"])
+def test_a_filter_counts_wherever_it_is_named(box, app, repository, where):
+    commit(box, {".gitattributes": "a.py filter=crypt" if where == "index" else ""})
+    (box.project / ".gitattributes").write_text("" if where == "index" else "a.py filter=crypt")
+    (box.project / "a.py").write_text("private")
+    text = app.ask("/diff").text
+    assert "a.py" in text
+    assert "private" not in text
+
+
+@pytest.mark.parametrize("name", ["a=b", "a\tb"])
+def test_a_filter_that_cannot_be_switched_off_stops_it(box, app, repository, name):
+    git(box, "config", f"filter.{name}.clean", "cat")
+    assert "cannot be switched off" in app.ask("/diff").text
+
+
 def test_a_repository_above_the_project_gives_only_names(box, app):
     git(box, "init", folder=box.root)
     commit(box, {".zshrc": "", "shop/a.py": ""}, box.root)

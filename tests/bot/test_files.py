@@ -6,6 +6,7 @@ import time
 import pytest
 
 from claude_notify_bot.cards.answer import files_named
+from claude_notify_bot.feishu.files import FILES, mark_of, was_sent_to
 from fake_app import UPLOAD_SCOPE
 from sandbox import HEADLESS
 from stand_in import until
@@ -90,9 +91,10 @@ def test_what_is_not_sent(box, app, card, name, why):
         ("log.txt", b"a line\n" * 200_000 + b"API_KEY=Zq8xZq8x"),
         ("windows.txt", "API_KEY=Zq8xZq8x".encode("utf-16")),
         ("windows.txt", "API_KEY=Zq8xZq8x".encode("utf-16-le")),
+        ("windows.txt", "密码：Zq8xZq8x".encode("utf-16")),
         ("app.log", bytes(20_000) + b"start\nAPI_KEY=Zq8xZq8x\n"),
     ],
-    ids=["named .env", "named key", "late in a log", "UTF-16", "UTF-16 without a mark", "a rotated log"],
+    ids=["named .env", "named key", "late in a log", "UTF-16", "UTF-16 without a mark", "Chinese", "a rotated log"],
 )
 def test_what_may_be_secret_needs_a_second_press(box, app, card, name, content):
     (box.project / name).write_bytes(content)
@@ -102,6 +104,26 @@ def test_what_may_be_secret_needs_a_second_press(box, app, card, name, content):
     app.click(warning, "Send it unmasked")
     app.wait(2)
     assert [uploaded for _, uploaded in app.uploads.values()] == [content]
+
+
+def test_a_link_is_judged_by_the_name_of_its_target(box, app, card):
+    (box.project / ".env").write_text("A=1")
+    (box.project / "notes.txt").symlink_to(".env")
+    assert "with nothing masked" in app.ask("/file notes.txt").text
+    assert app.uploads == {}
+
+
+def test_only_the_very_file_that_the_owner_sent_is_read_unasked(home, monkeypatch):
+    mark = mark_of("s")
+    FILES.mkdir()
+    for path in (FILES / f"{mark}sent", home / ".claude" / f"{mark}elsewhere", home / ".claude/private"):
+        path.touch()
+    os.link(home / ".claude/private", FILES / f"{mark}link")
+    os.mkfifo(FILES / f"{mark}pipe")
+    monkeypatch.chdir(FILES)
+    assert was_sent_to("s", f"{FILES}/{mark}sent")
+    others = [f"{mark}sent", f"{home}/.claude/{mark}elsewhere", f"{FILES}/{mark}link", f"{FILES}/{mark}pipe"]
+    assert [path for path in others if was_sent_to("s", path)] == []
 
 
 def test_without_the_scope_the_cure_is_named(box, app, card):

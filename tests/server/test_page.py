@@ -7,6 +7,8 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from email.message import Message
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -246,6 +248,41 @@ def test_a_host_beyond_loopback_needs_the_passcode(box, feishu):
     assert "输入口令" in Browser().open(link._replace(netloc=f"127.0.0.1:{link.port}").geturl()).text
 
 
+def test_an_address_beyond_loopback_is_exposed_wherever_its_links_point():
+    assert server.Address("0.0.0.0", 8787, "http://localhost:8787").is_exposed
+
+
+def test_a_tunnel_that_a_later_session_names_guards_the_earlier_links_too(box, feishu):
+    box.configure(CALLBACK_SERVER_PORT=free_port())
+    box.ask(box.request(command="make"))
+    link = feishu.wait().link("allow")
+    assert "make" in Browser().open(link).text
+    box.ask(box.request(command="other"), {"CALLBACK_SERVER_URL": "https://tunnel.example"})
+    feishu.wait(2)
+    assert "make" not in Browser().open(link).text
+
+
+@pytest.mark.parametrize("cookie", ["claude_notify=", f"claude_notify={server.cookie_for('a guess')}", "other=1"])
+def test_a_made_up_cookie_admits_nobody(card, cookie):
+    gate = Browser(Host="tunnel.example", Cookie=cookie).open(card.link("allow"))
+    assert "输入口令" in gate.text
+    assert "make" not in gate.text
+
+
+def test_what_is_posted_to_the_passcodes_page_stays_text(card):
+    markup = '"><script>'
+    gate = Browser(Host="tunnel.example").open(card.link("allow"), {markup: markup})
+    assert {"type": "hidden", "name": markup, "value": markup} in gate.find("input")
+    assert gate.find("script") == []
+
+
+def test_a_request_that_is_over_is_not_shown_in_the_moment_before_it_closes(home):
+    verdict = server.Verdict("en", {server.Action.ALLOW: "Approve"}, "")
+    request = Mock(verdict=verdict, look=lambda: server.Ending.TERMINAL)
+    with server.PageServer("127.0.0.1", 0, Mock(find=lambda token: request)) as page:
+        assert page.respond("/allow?id=t", Message(), None).status == 410
+
+
 @pytest.mark.parametrize("header", [{"Host": "rebound.example"}, {"X-Forwarded-For": "unknown"}, {"Host": "[bad"}])
 def test_so_does_a_tunnel_that_we_were_not_told_of(box, card, header):
     gate = Browser(**header).open(card.link("allow"))
@@ -261,6 +298,8 @@ def test_so_does_a_tunnel_that_we_were_not_told_of(box, card, header):
         (b"POST /allow HTTP/1.1\r\n\r\n", 411),
         (b"POST /allow HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400),
         (b"POST /allow HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n", 413),
+        (b"POST /allow HTTP/1.1\r\nContent-Length: 1000001\r\n\r\n", 413),
+        (b"POST /allow HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n0", 400),
         (b"POST /allow HTTP/1.1\r\nContent-Length: 50\r\n\r\nslow", 408),
         pytest.param(b"GET /" + b"a" * 65_532, 414, id="long line"),
     ],
