@@ -58,7 +58,8 @@ def test_a_new_session(box, app):
 def test_the_names_of_files(box, app):
     name = f"{SECRET}.env"
     (box.project / name).write_text("A=1")
-    box.fire(box.turn(f"Shall I send `{name}`?"), HEADLESS)
+    (box.project / "link.txt").symlink_to(name)
+    box.fire(box.turn(f"Shall I send `{name}`, or link.txt?"), HEADLESS)
     assert app.wait().buttons == {}
     assert "ghp_***.txt" in app.ask(f"/file {SECRET}.txt").text
     warning = app.ask(f"/file {name}")
