@@ -54,37 +54,33 @@ SERVER_VARIABLES = """HOME LD_LIBRARY_PATH TZ
     SYSTEMROOT USERPROFILE COMSPEC PATHEXT TEMP"""
 
 
-def spawn_detached(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> int:
-    """Start a process that outlives this one, and return its id. Standard streams without a pipe go nowhere."""
+def spawn_detached(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> None:
+    """Start a process that outlives this one. Standard streams without a pipe go nowhere."""
     with open(os.devnull, "r+b", buffering=0) as null:
         streams = [pipes.get(number, null.fileno()) for number in range(3)]
-        if sys.platform != "win32" and hasattr(os, "posix_spawn"):
-            actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-            try:
-                return os.posix_spawn(command[0], command, environment, file_actions=actions, setsid=True)
-            except NotImplementedError:  # builds whose posix_spawn lacks setsid
-                pass
-        import subprocess
+        if sys.platform == "win32":
+            import subprocess
 
-        return subprocess.Popen(
-            command,
-            env=environment,
-            stdin=streams[0],
-            stdout=streams[1],
-            stderr=streams[2],
-            start_new_session=True,
-            creationflags=NO_WINDOW,
-        ).pid
+            subprocess.Popen(
+                command, env=environment, stdin=streams[0], stdout=streams[1], stderr=null, creationflags=NO_WINDOW
+            )
+        elif go_between := os.fork():  # `subprocess` is slow to import, and not every posix_spawn has setsid
+            os.waitpid(go_between, 0)
+        else:
+            try:
+                os.setsid()
+                actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+                os.posix_spawn(command[0], command, environment, file_actions=actions)
+            finally:
+                os._exit(0)
 
 
 def spawn_orphan(command: list[str], environment: dict[str, str], pipes: dict[int, int]) -> None:
-    """Claude Code ends a hook together with all its descendants. The go-between leaves at once, so this is none."""
-    if sys.platform == "win32":
+    """Claude Code ends a hook together with all its descendants. A go-between leaves at once, so this is none."""
+    if sys.platform == "win32":  # elsewhere every detached process has one
         start = f"import subprocess, sys; subprocess.Popen(sys.argv[1:], stdin=0, stdout=1, creationflags={NO_WINDOW})"
-        spawn_detached([sys.executable, "-I", "-S", "-c", start, *command], environment, pipes)
-    else:
-        go_between = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh"]
-        os.waitpid(spawn_detached([*go_between, *command], environment, pipes), 0)
+        command = [sys.executable, "-I", "-S", "-c", start, *command]
+    spawn_detached(command, environment, pipes)
 
 
 def is_alive(pid: int) -> bool:

@@ -51,18 +51,17 @@ def card(plan, accepted):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no sessions")
-@pytest.mark.parametrize("posix_spawn", [True, False])
-def test_a_detached_process_leads_its_own_session(monkeypatch, posix_spawn):
-    def lacks_setsid(*arguments, **options):
-        raise NotImplementedError
-
-    if not posix_spawn:
-        monkeypatch.setattr(os, "posix_spawn", lacks_setsid)
-    reader, writer = os.pipe()
-    pid = cn.spawn_detached([sys.executable, "-c", "import os; print(os.getsid(0))"], {}, {1: writer})
-    os.close(writer)
+def test_a_detached_process_is_neither_our_child_nor_in_our_session():
+    script = "import os; input(); print(os.getppid(), os.getsid(0))"
+    (its_input, writer), (reader, its_output) = os.pipe(), os.pipe()
+    cn.spawn_detached([sys.executable, "-c", script], {}, {0: its_input, 1: its_output})
+    os.write(writer, b"\n")
+    for descriptor in (its_input, its_output, writer):
+        os.close(descriptor)
     with open(reader) as output:
-        assert int(output.read()) == pid
+        parent, session = map(int, output.read().split())
+    assert parent != os.getpid()
+    assert session != os.getsid(0)
 
 
 # --- Settings

@@ -64,14 +64,24 @@ def copy_product(source, folder):
     shutil.copytree(source / BOT, folder / BOT, ignore=shutil.ignore_patterns("__pycache__"))
 
 
+def command_line(pid):
+    """It is empty for a moment while a program starts. Raises OSError for a process that runs none."""
+    for _ in range(1000):
+        if line := Path(f"/proc/{pid}/cmdline").read_bytes():
+            break
+        os.readlink(f"/proc/{pid}/exe")
+        time.sleep(0.001)
+    return os.fsdecode(line).replace("\0", " ")
+
+
 def process_lines():
     """Each process's id and command line. The tests ask too often to start ps each time."""
     if sys.platform != "linux":
         return os.fsdecode(subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,args="])).splitlines()
     lines = []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-            lines.append(f"{pid} " + os.fsdecode(file.read(1 << 16)).replace("\0", " "))
+        with contextlib.suppress(OSError):
+            lines.append(f"{pid} {command_line(pid)}")
     return lines
 
 
