@@ -18,6 +18,8 @@ GIT_SECONDS = 20
 # A repository's own configuration can name programs for each of these.
 GIT_WITHOUT_PROGRAMS = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "diff.autoRefreshIndex=false"]
 SUBMODULE_MODE = "160000"
+# How ansible-vault, sops, OpenSSL, age and GnuPG mark a text that they have encrypted. Other ciphertext is binary.
+CIPHERTEXT = r"^\$ANSIBLE_VAULT;|ENC\[AES256_GCM,data:|^U2FsdGVk|^-----BEGIN (AGE ENCRYPTED FILE|PGP MESSAGE)-----"
 
 
 class Repository:
@@ -58,7 +60,8 @@ class Repository:
                 git.kill()
             git.wait()
             watchdog.cancel()
-        if git.returncode and len(output) <= limit:
+        has_found_nothing = arguments[0] == "grep" and git.returncode == 1
+        if git.returncode and not has_found_nothing and len(output) <= limit:
             raise Problem(f"`git {arguments[0]}` exited with {git.returncode}; is {self.folder} a repository?")
         return output
 
@@ -82,6 +85,18 @@ class Repository:
         """Those that git does not store as they are, as with git-crypt. By the index's attributes too."""
         answers = [*self.about(paths, "check-attr", "filter"), *self.about(paths, "check-attr", "--cached", "filter")]
         return {path for path, value in zip(answers[::3], answers[2::3]) if value not in ("unspecified", "unset")}
+
+    def encrypted(self, paths: list[str], commit: str) -> set[str]:
+        """Those that a commit holds as ciphertext. No attribute tells of a file that is decrypted in place."""
+        found = self.about(paths, "grep", "-l", "--no-color", "--no-recurse-submodules", "-E", CIPHERTEXT, commit)
+        return {name.removeprefix(f"{commit}:") for name in found}
+
+    def moved_from(self, paths: set[str], commit: str) -> set[str]:
+        """The names that `git mv` has given these files since a commit."""
+        if not paths:
+            return set()
+        moves = self.names("diff-index", "--cached", "-M100%", "--diff-filter=R", "--name-status", commit, "--")
+        return {target for source, target in zip(moves[1::3], moves[2::3]) if source in paths}
 
     def has_same_size(self, path: str) -> bool:
         """As when it was last added. Without its filter, that is all that can be compared."""

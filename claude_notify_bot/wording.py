@@ -312,6 +312,9 @@ WORDING = {
     "binary": ("二进制", "binary"),
     "submodule": ("子模块", "submodule"),
     "filtered": ("由 Git 过滤器处理", "filtered"),
+    "encrypted": ("加密文件", "encrypted"),
+    "no_longer_tracked": ("不再跟踪", "no longer tracked"),
+    "credentials": ("可能含有密钥", "credentials"),
     "outside": ("在会话目录之外", "outside"),
     "not_compared": (
         "有 {} 个由 Git 过滤器处理的文件动过但大小没变，未作比较。",

@@ -12,6 +12,7 @@ from claude_notify import Block, BlockKind, Notice, Problem, note, plain, visibl
 from claude_notify_bot.cards.books import first_page
 from claude_notify_bot.claude.launch import Launch, environment_of
 from claude_notify_bot.claude.transcripts import began_at, words_in, written_by_claude
+from claude_notify_bot.commands.file import CREDENTIAL_FILE
 from claude_notify_bot.commands.message import MessageHandler
 from claude_notify_bot.git import Repository
 from claude_notify_bot.session import Session
@@ -21,20 +22,31 @@ MAX_DIFF_BYTES = 1_000_000
 MAX_LISTED_FILES = 50
 MAX_LISTED_COMMITS = 20
 DIFF = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--ignore-submodules=all"]
-KEY_LINE = r"(?m)(?<=^[-+ ])[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the middle of a private key
+KEY_LINE = r"(?m)^([-+ ] *)[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the middle of a private key
+SEARCHED_CONTEXT = "--unified=100"  # what tells of a secret, such as a table's head, can stand far above a change
 
 
-def masked_diff(diff: str) -> str:
+def lines_of(diff: bytes) -> list[str]:
+    text = diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
+    return re.sub(r"(?m)^(@@ .*? @@).*", r"\1", text).split("\n")  # git quotes any earlier line there, cut short
+
+
+def masks_for(lines: list[str]) -> dict[str, str]:
     """Each side is masked as the text that it is: removed lines can stand between a label and its new value."""
-    lines = re.sub(r"(?m)^(@@ .*? @@).*", r"\1", diff).split("\n")  # git quotes any earlier line there, cut short
-    masked = list(lines)
+    masks = {}
     for other_side in "-+":
-        numbers = [number for number, line in enumerate(lines) if not line.startswith(other_side)]
-        side = "\n".join(lines[number][1:] for number in numbers)
-        for number, text in zip(numbers, core.hide(side, core.find_secrets(side), keep_lines=True).split("\n")):
-            if text != lines[number][1:]:
-                masked[number] = lines[number][:1] + text
-    return re.sub(KEY_LINE, core.MASK, "\n".join(masked))
+        own = [line for line in lines if not line.startswith(other_side)]
+        side = "\n".join(line[1:] for line in own)
+        for line, text in zip(own, core.hide(side, core.find_secrets(side), keep_lines=True).split("\n")):
+            if text != line[1:]:
+                masks[line] = line[:1] + text
+    return masks
+
+
+def masked_diff(diff: bytes, with_context: bytes) -> str:
+    lines = lines_of(diff)
+    masks = {**masks_for(lines), **masks_for(lines_of(with_context))}
+    return re.sub(KEY_LINE, rf"\1{core.MASK}", "\n".join(masks.get(line, line) for line in lines))
 
 
 class Changes:
@@ -46,7 +58,7 @@ class Changes:
         self._counts: dict[str, tuple[int, int]] = {}  # lines added and removed, of the files that are shown
         self._withheld: dict[str, str] = {}  # why each of the others is not: a key of WORDING
         self._notes: list[Block] = []
-        self._diff = b""
+        self._diff = self._with_context = b""
 
     @functools.cached_property
     def _written(self) -> dict[str, set[str]]:
@@ -55,18 +67,32 @@ class Changes:
     def _in_full(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._git.folder, path))
 
-    def _add_tracked(self, paths: list[str], *revisions: str) -> None:
-        filtered, in_clear = self._git.filtered(paths), []
+    def _reasons_to_withhold(self, paths: list[str], *revisions: str) -> dict[str, str]:
+        filtered = self._git.filtered(paths)
+        filtered |= self._git.moved_from(filtered, revisions[0])
+        encrypted = self._git.encrypted(paths, revisions[0])
+        listing = self._git.about(paths, *DIFF, "--name-status", "--diff-filter=AD", *revisions)
+        added_or_deleted, reasons = dict(zip(listing[1::2], listing[::2])), {}
         for path in paths:
-            is_inside = Path(self._in_full(path)).is_relative_to(self._folder)
+            in_full = self._in_full(path)
             if path in self._git.submodules:
-                self._withheld[path] = "submodule"
+                reasons[path] = "submodule"
             elif path in filtered:
-                self._withheld[path] = "filtered"
-            elif is_inside or self._in_full(path) in self._written:
-                in_clear.append(path)
-            else:
-                self._withheld[path] = "outside"
+                reasons[path] = "filtered"
+            elif path in encrypted:
+                reasons[path] = "encrypted"
+            elif not (Path(in_full).is_relative_to(self._folder) or in_full in self._written):
+                reasons[path] = "outside"
+            elif added_or_deleted.get(path) == "D" and os.path.lexists(in_full):  # after `git rm --cached`
+                reasons[path] = "no_longer_tracked"
+            elif path in added_or_deleted and re.search(CREDENTIAL_FILE, path):  # `git add -A` takes them by mistake
+                reasons[path] = "credentials"
+        return reasons
+
+    def _add_tracked(self, paths: list[str], *revisions: str) -> None:
+        reasons = self._reasons_to_withhold(paths, *revisions)
+        self._withheld.update(reasons)
+        in_clear = [path for path in paths if path not in reasons]
         for line in self._git.about(in_clear, *DIFF, "--numstat", *revisions):
             added, removed, path = line.split("\t", 2)
             if added == "-":
@@ -76,8 +102,9 @@ class Changes:
         texts = [path for path in in_clear if path in self._counts]
         for start in range(0, len(texts), 200):
             if len(self._diff) <= MAX_DIFF_BYTES:
-                batch = texts[start : start + 200]
-                self._diff += self._git.output(*DIFF, *revisions, "--", *batch, limit=MAX_DIFF_BYTES)
+                batch = [*revisions, "--", *texts[start : start + 200]]
+                self._diff += self._git.output(*DIFF, *batch, limit=MAX_DIFF_BYTES)
+                self._with_context += self._git.output(*DIFF, SEARCHED_CONTEXT, *batch, limit=3 * MAX_DIFF_BYTES)
 
     def _add_new_file(self, path: str, *, is_filtered: bool) -> None:
         """It is shown only if each word in it is Claude's: the user may have filled a key in since."""
@@ -148,8 +175,8 @@ class Changes:
         blocks += [plain("\n".join(summary)), *self._notes]
         if len(self._diff) > MAX_DIFF_BYTES:
             return [*blocks, note(say(lang, "diff_too_large"))]
-        if diff := self._diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n"):
-            blocks.append(Block(BlockKind.CODE, visible(masked_diff(diff)), language="diff"))
+        if self._diff:
+            blocks.append(Block(BlockKind.CODE, visible(masked_diff(self._diff, self._with_context)), language="diff"))
         return blocks
 
 

@@ -22,10 +22,11 @@ from claude_notify_bot.topics import Mention
 from claude_notify_bot.wording import say
 
 CREDENTIAL_FILE = r"""(?ix) (?:^|/)(?:
-      \.(?:env|envrc|netrc|pgpass|npmrc|pypirc|htpasswd)(?:\..*)? | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]* | kubeconfig
-    | [^/]*(?:credential|secret|password|passwd|token|密码|密钥)[^/]*
+      \.(?:env|envrc|netrc|pgpass|npmrc|pypirc|htpasswd|dev\.vars)(?:[._-].*)? | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]*
+    | kubeconfig | pgpass\.conf | auth\.json | \.?(?:git-)?credentials(?:\.json)?
     | [^/]*\.(?:env|pem|key|p8|p12|pfx|jks|keystore|kdbx|ppk|ovpn|tfstate|tfvars)
     | \.(?:ssh|aws|gnupg|kube|docker|git)/.* )$"""
+CREDENTIAL_WORD = r"(?i)(?:credential|secret|password|passwd|token|密码|密钥)[^/]*$"  # source files have these too
 SEARCHED_AT_ONCE = 1_000_000  # characters
 
 
@@ -41,6 +42,10 @@ def has_secret(content: bytes) -> bool:
         text[start : start + SEARCHED_AT_ONCE + core.SCAN_BYTES] for start in range(0, len(text), SEARCHED_AT_ONCE)
     )
     return any(map(core.find_secrets, pieces))
+
+
+def has_secret_name(name: str) -> bool:
+    return any(re.search(pattern, name.replace(os.sep, "/")) for pattern in (CREDENTIAL_FILE, CREDENTIAL_WORD))
 
 
 def read_file(path: Path, lang: str) -> bytes:
@@ -60,8 +65,9 @@ def deliver(session: Session, name: str, voice: Voice, owner: Owner, *, is_sure:
     try:
         if not (path := file_in(folder, name)):
             raise Problem(say(lang, "no_such_file", core.short_line(name, 100)))
-        name, content = os.path.relpath(path, folder), read_file(path, lang)
-        if not is_sure and (re.search(CREDENTIAL_FILE, name.replace(os.sep, "/")) or has_secret(content)):
+        asked_for, name = name, os.path.relpath(path, folder)  # a link may have the more telling name
+        content = read_file(path, lang)
+        if not is_sure and (has_secret_name(asked_for) or has_secret_name(name) or has_secret(content)):
             value = {"do": "file", "session": session.id, "path": name, "is_sure": True}
             button = callback_button(say(lang, "send_unmasked"), value, "danger")
             blocks = [plain(say(lang, "may_be_secret", core.short_line(name, 200)))]

@@ -200,6 +200,69 @@ def test_a_file_behind_a_filter_that_claude_edited_is_named_though_its_size_is_t
     assert app.ask("/diff").text == "Files: 2, +0 -0\nvault  filtered\nvault.new  filtered"
 
 
+def test_a_file_that_is_moved_from_behind_its_filter_is_only_named(box, app, repository):
+    git(box, "config", "filter.crypt.clean", "base64")
+    commit(box, {".gitattributes": "vault filter=crypt\n", "vault": "private\n"})
+    git(box, "mv", "vault", "moved")
+    assert app.ask("/diff").text == "Files: 2, +0 -0\nmoved  filtered\nvault  filtered"
+
+
+@pytest.mark.parametrize("stored", ["$ANSIBLE_VAULT;1.1;AES256\n6162\n", "a: ENC[AES256_GCM,data:abcd,type:str]\n"])
+def test_a_file_that_is_decrypted_in_place_is_only_named(box, app, repository, stored):
+    commit(box, {"prod.yml": stored})
+    (box.project / "prod.yml").write_text("a: private\n")
+    assert app.ask("/diff").text == "Files: 1, +0 -0\nprod.yml  encrypted"
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_file_that_the_user_takes_out_of_git_is_only_named(box, app, repository, is_committed):
+    commit(box, {"local.conf": "private\n"})
+    (box.project / ".git/info/exclude").write_text("local.conf\n")
+    git(box, "rm", "--cached", "local.conf")
+    git(box, "rm", "a.py")
+    if is_committed:
+        git(box, "commit", "-m", "Tidy", env={})
+    text = app.ask("/diff").text
+    assert "local.conf  no longer tracked" in text
+    assert "-one\n-two" in text
+    assert "private" not in text
+
+
+@pytest.mark.parametrize("option", ["--all", "--intent-to-add"])
+def test_a_credentials_file_that_was_added_with_the_rest_is_only_named(box, app, repository, option):
+    (box.project / ".pgpass").write_text("db:5432:shop:app:private\n")
+    (box.project / "tokenizer.py").write_text("public\n")
+    git(box, "add", option, ".")
+    text = app.ask("/diff").text
+    assert ".pgpass  credentials" in text
+    assert "+public" in text
+    assert "private" not in text
+
+
+def test_a_folder_in_a_files_place_brings_no_filtered_file_along(box, app, repository):
+    git(box, "config", "filter.crypt.clean", "base64")
+    commit(box, {".gitattributes": "*.sec filter=crypt\n"})
+    git(box, "rm", "a.py")
+    (box.project / "a.py").mkdir()
+    (box.project / "a.py/prod.sec").write_text("private\n")
+    git(box, "add", "a.py")
+    assert "private" not in app.ask("/diff").text
+
+
+def test_a_secret_is_masked_by_what_stands_outside_its_hunk(box, app, repository):
+    table = "| host | password |\n|---|---|\n" + "".join(f"| db{n} | Xk9mQ2vL7pRw{n} |\n" for n in range(30))
+    key = ["-----BEGIN EC PRIVATE KEY-----", *["Xk9m" * 16] * 3, "Xk9mQ2==", "-----END EC PRIVATE KEY-----"]
+    values = "tls: |\n" + "".join(f"  {line}\n" for line in key)
+    commit(box, {"hosts.md": table, "values.yaml": values + "port: 443\n"})
+    (box.project / "hosts.md").write_text(table.replace("pRw20", "pRw99"))
+    (box.project / "values.yaml").write_text(values + "port: 8443\n")
+    text = app.ask("/diff").text
+    assert "-| db20 | *** |\n+| db20 | *** |" in text
+    assert "+port: 8443" in text
+    assert "db10" not in text
+    assert "Xk9m" not in text
+
+
 def test_binary_files_and_submodules(box, app, repository):
     (inner := box.project / "lib").mkdir()
     git(box, "init", folder=inner)

@@ -106,10 +106,11 @@ def test_what_may_be_secret_needs_a_second_press(box, app, card, name, content):
     assert [uploaded for _, uploaded in app.uploads.values()] == [content]
 
 
-def test_a_link_is_judged_by_the_name_of_its_target(box, app, card):
-    (box.project / ".env").write_text("A=1")
-    (box.project / "notes.txt").symlink_to(".env")
-    assert "with nothing masked" in app.ask("/file notes.txt").text
+@pytest.mark.parametrize(("link", "target"), [("notes.txt", ".env-prod"), (".dev.vars", "prod"), ("a", "tokens.txt")])
+def test_a_link_is_judged_by_its_own_name_and_by_its_targets(box, app, card, link, target):
+    (box.project / target).write_text("A=1")
+    (box.project / link).symlink_to(target)
+    assert "with nothing masked" in app.ask(f"/file {link}").text
     assert app.uploads == {}
 
 
