@@ -2432,9 +2432,9 @@ SECRET_RULES = [
     # Tokens of well-known shapes. The prefix stays in sight.
     SecretRule(
         "sk-ant-api03-Xk9mQ2vL7pRwXk9m",
-        "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- pypi- aiza ya29. whsec_ xai- ltai akid",
+        "sk- k_live_ k_test_ gsk_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- xapp- pypi- aiza ya29. whsec_ xai-",
         rf"{TOKEN_START}(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xapp-|pypi-|AIza|ya29\.|whsec_|gsk_"
-        rf"|xai-|LTAI|AKID)(?:{LOOKS_RANDOM}(?P<secret>[\w-]{{16,}})|[\w-]{{80}})",  # or skip what was looked at
+        rf"|xai-)(?:{LOOKS_RANDOM}(?P<secret>[\w-]{{16,}})|[\w-]{{80}})",  # or skip what was looked at
         is_inert=True,
     ),
     SecretRule(
@@ -2443,11 +2443,11 @@ SECRET_RULES = [
         rf"{TOKEN_START}(?:hf|npm)_(?P<secret>[A-Za-z0-9]{{30,}})",
         is_inert=True,
     ),
-    SecretRule(
-        "xoxb-1-Xk9mQ2vL7pRw",
-        "akia asia xox",
-        r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|xox[a-z]-)(?P<secret>[\w-]{10,})",
-        is_inert=True,
+    SecretRule("xoxb-1-Xk9mQ2vL7pRw", "xox", r"xox[a-z]-(?P<secret>[\w-]{10,})", is_inert=True),
+    SecretRule(  # a cloud key's id, which also says which key a command deletes
+        "LTAI5tXk9mQ2vL7pRwXk9m",
+        "akia asia ltai akid",
+        r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|LTAI|AKID)(?P<secret>[A-Za-z0-9]{16,})",
     ),
     SecretRule(
         "eyJhbGciOiJI.eyJzdWIiOiIx.Xk9mQ2vL7pRw",
@@ -2476,7 +2476,8 @@ SECRET_RULES = [
     SecretRule(
         "smtps://me@example.com:Xk9mQ2vL7pRw@host",
         "://",
-        r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)" rf"(?P<secret>[^\s/]+|\S{{1,60}}?)(?:@|{CUT_SHORT})",
+        r"://[^\s/:]{0,99}:(?![0-9]+[/?#]|\$\{?\w+\}?@)"
+        rf"(?P<secret>[^\s/]+|\S{{1,60}}?)(?:@(?!sha256:)|{CUT_SHORT})",
     ),
     SecretRule("https://Xk9mQ2vL7pRwXk9mQ2vL7pRwXk9mQ2vL@host", "@", r"://(?P<secret>\w{32,})@", is_inert=True),
     SecretRule("root:Xk9mQ2vL7pRw@tcp(db:3306)/shop", "@tcp( @unix(", r":(?<=\w:)(?P<secret>[^\s:]+)@(?:tcp|unix)\("),
@@ -2688,10 +2689,13 @@ def is_secret_value(label: re.Match[str], kind: Credential, value: re.Match[str]
     return name.isupper() or (len(text) >= 6 and " " not in text)
 
 
-def reads_as_words(value: str) -> bool:
-    """Whether it is more like the name of a thing than like something random."""
-    words = [word for word in re.findall("[A-Za-z][a-z]{3,}", value[:200]) if re.search("[aeiou]", word)]
-    return 2 * len("".join(words)) > len(value[:200])
+def looks_generated(value: str) -> bool:
+    """Whether it is unlike the name of a thing, which is made of words, dates and short parts."""
+    value = value[:200]
+    words = [word for word in re.findall("[A-Za-z][a-z]{3,}", value) if re.search("[aeiou]", word)]
+    stretches = re.findall("[A-Za-z0-9]{8,}", value)
+    is_jumbled = any(len(re.findall("[0-9]+|[A-Z]?[a-z]+|[A-Z]+", stretch)) > 3 for stretch in stretches)
+    return is_jumbled and 2 * len("".join(words)) <= len(value)
 
 
 def labelled_secret(label: re.Match[str]) -> Secret | None:
@@ -2782,7 +2786,7 @@ def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
     if not (secret := found["secret"]):
         return None
     if rule.is_inert:
-        return Secret(*found.span("secret"), not reads_as_words(secret))  # not the branch sk-1234-Fix-login-redirect
+        return Secret(*found.span("secret"), looks_generated(secret))  # not the branch sk-1234-fix-UI-on-iOS
     # In an address or a header, one plain word can be nothing but the credential.
     is_plain = re.fullmatch(r"(?!.*\.\.)\w[\w+=%.!~-]*", secret, re.ASCII) is not None
     return Secret(*found.span("secret"), is_plain and (found[0].startswith("://") or is_whole_header(found)))

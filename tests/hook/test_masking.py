@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shlex
+import string
 import sysconfig
 import textwrap
 from pathlib import Path
@@ -384,6 +385,13 @@ def test_what_is_plainly_a_secret_stays_masked_and_takes_one_press(home, name, a
         ("make purge S3_KEY=customers", "customers"),
         ("git push origin --delete sk-1234-Fix-login-redirect", "login"),
         ("curl -X DELETE https://a.example/webhooks/12/subscriptions", "subscriptions"),
+        ("aws iam delete-access-key --access-key-id AKIAZQ8XZQ8XZQ8XZQ8X", "ZQ8X"),
+        ("git push origin --delete sk-1234-fix-UI-bug-on-iOS", "iOS"),
+        ("kubectl delete ns sk-PROD-EU-WEST-1-db", "WEST"),
+        ("rm -rf backups/pypi-2024-01-15T10-30-00Z", "2024"),
+        ("rm -rf runs/xai-resnet50-B32-lr1e-4", "B32"),
+        ("rm -rf src/bot/hook/v2_old", "v2_old"),
+        ("skopeo delete docker://app:prod@sha256:abcd", "prod"),
         ("X_TOKEN=reboot; $(printenv X_TOKEN :)", "reboot"),
         ("a=X_TOKEN=reboot; ${a#*=}", "reboot"),
     ],
@@ -430,6 +438,13 @@ def test_a_label_never_proves_that_a_value_is_no_target(home, name, arguments, t
     card.start_over(reveal=True)
     assert target in shown(card).text
     assert card.can_be_approved()
+
+
+@pytest.mark.parametrize(("prefix", "signs", "length"), [("ghp_", "", 36), ("AIza", "-_", 35), ("sk-ant-", "-_", 95)])
+def test_nearly_every_generated_token_takes_one_press(prefix, signs, length):
+    rng, alphabet = random.Random(1), string.ascii_letters + string.digits + signs
+    tokens = [prefix + "".join(rng.choices(alphabet, k=length)) for _ in range(1000)]
+    assert sum([secret.is_inert for secret in cn.find_secrets(token)] == [True] for token in tokens) > 980
 
 
 def test_revealing_a_labelled_value_leaves_a_token_inside_it_masked(home):
