@@ -2401,17 +2401,19 @@ class SecretRule(NamedTuple):
     is_inert: bool = False
 
 
-TOKEN_START = r"(?<![A-Za-z0-9])"
+TOKEN_START = r"(?<![A-Za-z0-9](?<![0-9\[]m)(?<!%[0-9A-F]{2}))"  # a colour code, or %20, is no part of a word
 LOOKS_RANDOM = r"(?=[\w-]{0,99}?[A-Za-z0-9]{16}|(?=[\w-]{0,99}?[0-9])[\w-]{0,99}?[A-Z])"
 CUT_SHORT = r"\Z(?<=\S{999})"  # it stands for the closing mark of a long secret, if the text was cut before that
 OPTION_VALUE = r"""(?P<secret>(?<=')[^'\n]+|(?<=")[^"$\n][^"\n]*|[^\s"'`$][^\s"'`]*)"""
-QUOTED_VALUE = rf"""[bruN]?["'](?P<secret>[^"'\n$%{{][^"'\n]*)(?:["']|{CUT_SHORT})"""
+OPENING_QUOTE = r"""(?:'\\''|'"'"'|["'])"""  # also as a shell writes it inside single quotes
+QUOTED_VALUE = rf"""[bruN]?{OPENING_QUOTE}(?P<secret>[^"'\n$%{{][^"'\n]*)(?:["']|{CUT_SHORT})"""
 CREDENTIAL_WORD = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?key|_pass|_pwd"
 CREDENTIAL_NAME = rf"[\w.-]{{0,40}}(?i:{CREDENTIAL_WORD})(?:_[A-Z]{{1,12}})?"
 CREDENTIAL_HINTS = "pass pwd secret token key"
 AFTER_A_GETTER = r"(?:(?<=env\()|(?<=get\()|(?<=fetch\()|(?<=default\()|(?<=define\()|(?<=Property\())"
 CHINESE_WORD = "密码|密钥|秘钥|口令|令牌"
 HAS_LETTER_AND_DIGIT = r"[!-~]{0,99}?(?:[A-Za-z][!-/:-@_]*[0-9]|[0-9][!-/:-@_]*[A-Za-z])"
+BEFORE_A_VALUE = r"""[ \u3000*]{0,6}(?:\n{1,2}```\w{0,9}\n|["'`“「]?)"""  # in prose: blanks, bold, a quote or a fence
 HASH_NAME = "bcrypt|scrypt|argon2|pbkdf2|sha|md5|aes|rsa|base64|ed25519"
 # What kind of password it is, as in 密码是 bcrypt 哈希.
 ABOUT_IN_CHINESE = (
@@ -2425,7 +2427,7 @@ def option_of(program: str, option: str) -> str:
     quoted_separator = r"""[|;&](?=[^"'\n]{0,200}["']\s)"""
     # It ends where the next search begins.
     same_command = rf"(?:(?!{program})[^|;&\n]|{quoted_separator}|(?<=\\)\n){{0,300}}?"
-    return rf"""{program}{same_command}(?<=\s){option}["']?{OPTION_VALUE}"""
+    return rf"""{program}{same_command}(?<=\s)["']?{option}["']?{OPTION_VALUE}"""
 
 
 SECRET_RULES = [
@@ -2510,7 +2512,7 @@ SECRET_RULES = [
     SecretRule(
         "mysql -u root -pXk9mQ2vL7pRw",
         "mysql mariadb",
-        option_of(r"(?:mysql|mariadb)(?:(?<![\w/.]mysql)|(?<=bin/mysql))[a-z-]{0,9} ", "-p"),
+        option_of(r"(?:mysql|mariadb)(?:(?<![\w/.]mysql)|(?<=bin/mysql))[a-z-]{0,9}(?:\.exe)?(?:\W,)? ", "-p"),
     ),
     SecretRule(
         "sshpass -p Xk9mQ2vL7pRw ssh host",
@@ -2525,8 +2527,15 @@ SECRET_RULES = [
     SecretRule(
         "gh secret set DEPLOY --body Xk9mQ2vL7pRw",
         "secret",
-        option_of(r"\bsecrets? set ", "(?:--body|-b|--value)[ =]{1,9}"),
+        option_of(r"\bsecrets? set ", "(?:(?:--body|--value)[ =]|-b=?) {0,9}"),
     ),
+    SecretRule(
+        "echo Xk9mQ2vL7pRw | docker login -u me --password-stdin",
+        "-stdin secret sudo",
+        r"""(?:echo (?:-n )?|printf (?:["']?%s["']? )?)["']?(?P<secret>[^\s"'`$|][^\s"'|]*)["']? ?\| ?"""
+        r"(?:sudo -S|[^|;&\n]{0,200}?(?:--password-stdin|secrets? (?:set|put) ))",
+    ),
+    SecretRule("setx DB_PASSWORD Xk9mQ2vL7pRw", "setx", rf"""setx {CREDENTIAL_NAME} ["']?{OPTION_VALUE}"""),
     SecretRule("redis-cli -a Xk9mQ2vL7pRw", "redis-cli", option_of("redis-cli", "-a {1,9}")),
     SecretRule(
         "aws configure set aws_secret_access_key Xk9mQ2vL7pRw",
@@ -2549,7 +2558,10 @@ SECRET_RULES = [
         CREDENTIAL_HINTS,
         rf"""\({AFTER_A_GETTER}["']{CREDENTIAL_NAME}["'], ?(?:default=)?{QUOTED_VALUE}""",
     ),
-    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "--", rf"""["']--{CREDENTIAL_NAME}["'], ?{QUOTED_VALUE}"""),
+    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "--", rf"""["']--{CREDENTIAL_NAME}["'],\s{{0,40}}{QUOTED_VALUE}"""),
+    SecretRule("- --password\n- Xk9mQ2vL7pRw", "--", rf"""- --{CREDENTIAL_NAME}\s{{1,40}}- (?!-)["']?{OPTION_VALUE}"""),
+    SecretRule('db.setPassword("Xk9mQ2vL7pRw")', "password(", rf"set(?:P|_p)assword\({QUOTED_VALUE}"),
+    SecretRule("get(url, auth=('me', 'Xk9mQ2vL7pRw'))", "auth=(", rf"auth=\([^,()\n]{{1,99}}, ?{QUOTED_VALUE}"),
     SecretRule(
         "process.env.DB_PASSWORD || 'Xk9mQ2vL7pRw'",
         CREDENTIAL_HINTS,
@@ -2557,7 +2569,9 @@ SECRET_RULES = [
     ),
     SecretRule("${DB_PASSWORD:-Xk9mQ2vL7pRw}", "${", rf"\$\{{{CREDENTIAL_NAME}:[-=]?(?P<secret>\w[^\s{{}}]{{3,}})\}}"),
     SecretRule(
-        "<password>Xk9mQ2vL7pRw</password>", ">", rf"<{CREDENTIAL_NAME}>(?P<secret>[^\s<${{][^<\n]*)(?:</|{CUT_SHORT})"
+        "<password>Xk9mQ2vL7pRw</password>",
+        ">",
+        rf"<{CREDENTIAL_NAME}>\s{{0,40}}(?P<secret>[^\s<${{][^<\n]*)(?:(?:\n\s{{0,40}})?</|{CUT_SHORT})",
     ),
     SecretRule(
         "ENV DB_PASSWORD Xk9mQ2vL7pRw", "env", rf"""ENV(?<!\wENV) {CREDENTIAL_NAME} {{1,20}}["']?{OPTION_VALUE}"""
@@ -2565,19 +2579,20 @@ SECRET_RULES = [
     SecretRule(
         "- name: DB_PASSWORD\n  value: Xk9mQ2vL7pRw",
         "value",
-        rf"""(?:name|key)["']?[:=] ?["']?{CREDENTIAL_NAME}["']?"""
-        rf"""[\s,+-]{{1,60}}["']?value["']?[:=] ?["']?{OPTION_VALUE}""",
+        rf"""(?:[Nn]ame|[Kk]ey)["']? {{0,9}}[:=] ?["']?(?:/[\w/-]{{0,60}}/)?{CREDENTIAL_NAME}["']?"""
+        rf"""[\s,+-]{{1,60}}["']?(?:v|V|ParameterV)alue["']? {{0,9}}[:=] ?["']?{OPTION_VALUE}""",
     ),
     SecretRule(
         "The password is Xk9mQ2vL7pRw",
         "password",
-        rf"""assword is ["'`]?(?={HAS_LETTER_AND_DIGIT})(?![$<~/.*]|(?i:{HASH_NAME})[0-9]*\b)"""
-        r"(?P<secret>[!#-&(-_a-~]{6,})",
+        rf"assword(?: is[ :]|\**:(?=[\s*]{{1,6}}`)){BEFORE_A_VALUE}(?={HAS_LETTER_AND_DIGIT})"
+        rf"(?![$<~/.*]|(?i:{HASH_NAME})[0-9]*\b)(?P<secret>[!#-&(-_a-~]{{6,}})",
     ),
     SecretRule(
         "数据库密码：Xk9mQ2vL7pRw",
         "密码 密钥 秘钥 口令 令牌",
-        rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?[:：=是为]\*{{0,2}} ?| (?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}}))["'`“「]?"""
+        rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?(?:(?:已?(?:重置|设置?|修?改))?[是为][:：]?|[:：=])"""
+        rf"""| (?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}})){BEFORE_A_VALUE}"""
         rf"""(?![$<~/.*]|{ABOUT_IN_CHINESE})(?P<secret>[!#-&(-_a-~]{{4,}})""",
     ),
 ]
@@ -2587,13 +2602,16 @@ LABEL_HINTS = "key token secret pass pwd credential _sk _pw"
 LABEL_GAP = r"""(?:["'`]\]?|\*\*|\[\])?                            # the end of a quoted or bold name, or an array's
     (?: :\ ?[&\w.\[\]]{1,30}(?:\ \|\ \w{1,9})?\ =\ | \ string\ =\  # a type
       | \ =\n[-+ \t]{1,40}(?=["'])                                 # a value on the next line
-      | [ \t]{0,40}(?::=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )"""
+      | :\ [|>][-+]?\n[-+]?[ \t]{1,40}                              # YAML's block of text
+      | [ \t]{0,40}(?:[:?]=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )"""
 LABEL = rf"(?x) (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{{0,80}})(?![\w-]) (?P<gap>{LABEL_GAP})"
 ANY_LABEL_HINT = "|".join(LABEL_HINTS.split())
-OPTION_LABEL = rf"(?P<name>--(?<!\w--)(?=[\w-]{{0,60}}?(?i:{ANY_LABEL_HINT}))\w[\w-]{{0,80}})(?P<gap> )(?=[^\s-])"
+OPTION_GAP = r"(?P<gap> {1,2}| \\\n[-+]?[ \t]{0,40})(?=[^\s\\-])"
+OPTION_LABEL = rf"(?P<name>--(?<!\w--)(?=[\w-]{{0,60}}?(?i:{ANY_LABEL_HINT}))\w[\w-]{{0,80}}){OPTION_GAP}"
 NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
 QUOTED_AFTER_LABEL = (
-    rf"""[bru]?(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])+\\?)(?:(?P=quote)|{CUT_SHORT})"""
+    r"""[bru$]?(?:"{2}(?=")|'{2}(?='))?"""
+    rf"""(?P<quote>["'`])(?P<value>(?:\\.|(?!(?P=quote))[^\\\n])+\\?)(?:(?P=quote)|{CUT_SHORT})"""
 )
 # Up to an escaped line's end.
 BARE_AFTER_LABEL = r"""(?P<value>(?:[!#-&(-\[\]-_a-~]+|\\(?!n(?:[\w-]+ ?[=:]|["'])))+)"""
@@ -2792,7 +2810,7 @@ def ruled_secret(rule: SecretRule, found: re.Match[str]) -> Secret | None:
     return Secret(*found.span("secret"), is_plain and (found[0].startswith("://") or is_whole_header(found)))
 
 
-TABLE_ROWS = r"\n[-+ \t>]*\|.*(?:\n[-+ \t>]*\|.*)*"
+TABLE_ROWS = r"\n[-+ \t>]*\|.*(?:\n[-+ \t>]*(?:\|.*|-\+(?=\n)))*"  # mysql draws +---+ between them
 CELL = r"\|[ *`]*(?P<text>[^|\n]*[^|\s*`])?[^|\n]*"
 
 
@@ -2928,11 +2946,9 @@ def find_secrets_of_value(value: str, label: str) -> list[Secret]:
     if not label or not value:
         return found
     line = re.split("[\r\n]", value[: SCAN_OVERLAP // 2])[0]
-    quote = ""
-    if label.endswith(": "):
-        quote = next((mark for mark in "\"'" if mark not in line), "")
+    quote = '"' if label.endswith(": ") else ""
     start = len(label + quote)
-    for secret in secrets_as_written(label + quote + line + quote):
+    for secret in secrets_as_written(label + quote + line.replace('"', "'") + quote):
         if secret.start <= start and secret.end >= start + len(line) > start:  # the label speaks of all of it
             found.append(Secret(0, len(value), secret.is_inert and line == value))
         elif secret.end > start and (line == value or secret.start <= start):
@@ -4171,6 +4187,7 @@ MAX_COMPARED_LINES = 2000  # matching lines takes quadratic time
 LEAD_IN_LENGTH = 500
 MAX_REQUEST_LENGTH = 1_100_000  # characters that can be read, and so approved, in the chat
 LEAST_SEARCH_LENGTH = 20  # what each string costs beyond its length, so that a crowd of them has a limit too
+NAMING_KEYS = ("name", "key", "label", "element", "selector")  # the last two are a browser tool's
 UNFOLDED_LINES = 15  # about what a phone shows above the buttons
 
 
@@ -4260,20 +4277,49 @@ def content_blocks_of(versions: list[str], lang: str, conceal: Conceal) -> list[
     return [plain(" · ".join([summary, *notes])), content]
 
 
+def as_label(name: str) -> str:
+    return '"{}": '.format(re.sub(" (?:field|input|textbox)$", "", name[-100:]))
+
+
+def suspicion_of(label: str) -> int:
+    """0 for a label that tells of no credential. Of several, the highest labels a value."""
+    if not label.endswith(": "):
+        return 0
+    if credential_kind(label) is Credential.KEY:
+        return 1
+    return 2 if credential_kind(label) or re.search(f"(?i)authorization|cookie|{CHINESE_WORD}", label) else 0
+
+
+def fields_with_labels(fields: Json, label: str) -> Iterator[tuple[str, object, str]]:
+    """A mere `value` is labelled from beside or above, as in {"name": "DB_PASSWORD", "value": ...}."""
+    names = [string(value) for key, value in fields.items() if key.lower().endswith(NAMING_KEYS)]
+    best = max([label, *map(as_label, names)], key=suspicion_of)
+    for key, value in fields.items():
+        if key == "args" and string(fields.get("command")):
+            yield key, value, fields["command"][-100:] + " "
+        elif key.lower().endswith(("value", "text", "default")):
+            yield key, value, max(as_label(key), best, key=suspicion_of)
+        else:
+            yield key, value, as_label(key)
+
+
+def items_with_labels(items: list[Any], label: str) -> Iterator[tuple[None, object, str]]:
+    label = label.replace('s": ', '": ')  # each of the "passwords" is a "password"
+    if len(items) == 2 and re.fullmatch(r"\w[\w-]{0,40}", string(items[0])) and suspicion_of(as_label(items[0])):
+        yield None, items[0], label  # a header's name, or a cell
+        items, label = items[1:], as_label(items[0])
+    is_of_credentials = suspicion_of(label)
+    words = "" if label.endswith(": ") else label  # any other list may be a command line
+    for value in items:
+        yield None, value, label if is_of_credentials else words
+        words = f"{words}{string(value)[:100]} "[-300:]
+
+
 def members(container: Json | list[Any], label: str) -> Iterator[tuple[str | None, object, str]]:
     """Each value with its key, if it has one, and with the words that may label it as a secret."""
     if isinstance(container, dict):
-        name = string(container.get("name") or container.get("key"))
-        for key, value in container.items():
-            speaks_of_it = name if key == "value" and name else key  # as in {"name": "DB_PASSWORD", "value": ...}
-            yield key, value, f'"{speaks_of_it[-100:]}": '
-        return
-    label = label.replace('s": ', '": ')  # each of the "passwords" is a "password"
-    is_of_credentials = label.endswith(": ") and credential_kind(label)
-    words = ""  # any other list may be a command line
-    for value in container:
-        yield None, value, label if is_of_credentials else words
-        words = f"{words}{string(value)[:100]} "[-300:]
+        return fields_with_labels(container, label)
+    return items_with_labels(container, label)
 
 
 def argument_lines(arguments: Json, conceal: Conceal) -> list[str]:

@@ -115,6 +115,7 @@ def test_masking_keeps_what_is_around_a_secret():
         "The key: keep it simple. Tests pass: 1234567",
         '{"forgotPassword": "Forgot your password?", "password": "请输入密码", "secret": "Keep it to yourself."}',
         "密码是 bcrypt 哈希，密钥为 AES-256，令牌是 Base64 编码，密码 reset 流程",
+        "  --password    Login first\n- --token\n- --verbose",
         "| password | string | The password |\n| key | sha256sum |\n| token_file | a1b2c3.txt |",
     ],
 )
@@ -195,6 +196,16 @@ EVERYDAY = [
     "HOST=a\nSTRIPE_KEY=PW",
     'password = "a\\"PW"',
     "DB_PASSWORD=a\\nPW",
+    *("密码是：PW", "数据库密码为：`PW`", "密码是 **PW**", "密码：\u3000PW", "密码已重置为 PW", "密码：\n```\nPW\n```"),
+    *("The password is: PW", "The password is **PW**", "Password: **`PW`**", "**Password:**\n\n```text\nPW\n```"),
+    *("tool --password \\\n  PW", "tool --password  PW", "args:\n  - --password\n  - PW", '"--token",\n  "PW"'),
+    *('run(["mysql", "-uroot", "-pPW"])', "mysql.exe -uroot -pPW", "gh secret set X -bPW"),
+    *("psql -c 'ALTER USER a PASSWORD '\\''PW'\\'''", """psql -c 'ALTER USER a PASSWORD '"'"'PW'"'"''"""),
+    *("DB_PASSWORD=$'PW'", 'DB_PASSWORD = """PW"""', "DB_PASSWORD ?= PW", "password: >-\n  PW"),
+    *("<password>\n  PW\n</password>", 'name  = "DB_PASSWORD"\nvalue = "PW"'),
+    *('{"Name": "/prod/db/password", "Value": "PW"}', "ParameterKey=DBPassword,ParameterValue=PW"),
+    "+----+\n| user | password |\n+----+\n| app | PW |\n+----+",
+    *("\x1b[32mghp_PWPW\x1b[0m", "?next=%3Ftoken%3Dghp_PWPW"),
 ]
 
 
@@ -306,6 +317,30 @@ def test_every_known_form_is_masked_in_every_container(home, container):
 def test_values_are_masked_by_their_keys_and_neighbours_and_keep_their_line_breaks(arguments, laid_out):
     request = cn.MaskedRequest({"tool_name": "mcp__a__b", "tool_input": arguments}, "en", [], 10_000)
     assert request.masked[0].text == laid_out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"env": {"DB_PASSWORD": {"type": "encrypted", "value": PW}}},
+        {"variables": {"db_password": {"default": PW}}},
+        {"密码": [{"type": "text", "text": PW}]},
+        {"Name": "/prod/db/password", "Value": PW},
+        {"Parameters": [{"ParameterKey": "DBPassword", "ParameterValue": PW}]},
+        {"name": "db", "key": "DB_PASSWORD", "value": PW},
+        {"command": "mysql", "args": ["-uroot", f"-p{PW}"]},
+        {"headers": {"Authorization": [f"Basic {PW}"]}},
+        {"headers": [["X-Api-Key", PW]]},
+        {"element": "Password input", "text": PW},
+        {"selector": "#password", "value": PW},
+        {"password": f"a'b\"c{PW}"},
+    ],
+)
+def test_a_value_is_masked_by_a_label_beside_or_above_it_and_nothing_else_is(arguments):
+    fields = {"tool_name": "mcp__a__b", "tool_input": arguments}
+    masked = cn.MaskedRequest(fields, "en", [], 10_000).masked[0].text
+    assert PW not in masked
+    assert masked.count("***") == 1
 
 
 def test_arguments_nested_as_deeply_as_json_allows_are_shown(home):
