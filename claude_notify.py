@@ -3048,14 +3048,17 @@ INLINE_CODE = r"(?P<code>(?<!`)(?P<ticks>`+)(?!`).{1,2000}?(?<!`)(?P=ticks)(?!`)
 LINK = r"""(?:(?<!!)!+|(?<![A-Za-z0-9_!\])]))                          # table[key](x) is no link
     \[(?P<label>[^][\n]{0,300})\]\(<?(?P<target>(?:[^()<>\s]|\([^()\s]*\))*)>?\)"""
 BARE_URL = r"(?:<(?=http[^\s>]*>))?(?P<url>https?://(?:(?!\][(:])[!\#-;=?-_a-{}~]|(?<=\w[/=])\w+)+)>?"
-# Feishu reads `&reg` as ® even without a semicolon, and would take the signs in 2**8 and __init__.py for emphasis.
-LIVE_MARKUP = r"""\\?(?P<run><+|`+|(?<=[A-Za-z0-9/])\*+(?=[A-Za-z0-9/])|\b__(?=[a-z_]{1,40}__))
+# Feishu reads `&reg` as ® even with no semicolon, and would take the signs in 2**8, *.log and __init__.py for emphasis.
+LIVE_MARKUP = r"""\\?(?P<run><+|`+|(?<=[A-Za-z0-9/])\*+(?=[A-Za-z0-9/])|\b__(?=[a-z_]{1,40}__)
+      |(?<=/)\*(?!\*)|(?<!\*)\*(?=\.\w))
     |&(?=[\#A-Za-z])|(?<=!)\[|(?<=\])[(:]"""
 BOLD = r"(?<![A-Za-z0-9/*])\*\*(?![\s*/])(?P<bold>.{1,500}?)(?<![\s*])\*\*(?![A-Za-z0-9/*])"
 INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
-INLINE_WITHOUT_LINKS = f"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}"  # a link would hide its target
+# A link would hide its target, and an escape the backslash of C:\a\.ssh.
+INLINE_HIDING_NOTHING = rf"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}|\\(?!\|)"
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
 INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
+DEEP_INDENT = rf"(?m)^(?=    | {{0,3}}\t)[ \t]+(?=\S)(?!{LIST_ITEM})"
 TABLE_RULE = r"^(?=.*\|)(?=.*-)[ \t>|:-]+$"
 TABLE = rf"(?m)((?:^[^|\n]*\|.*\n)?{TABLE_RULE}(?:\n.*\|.*)*)"
 
@@ -3081,7 +3084,7 @@ def disarm_inline(found: re.Match[str]) -> str:
         url = quote(found["target"], "/?#=&%+:@,;!$", errors="replace")
         if re.fullmatch(PLAIN_URL, url, re.ASCII):
             return explicit_link(label, url)
-        return re.sub(INLINE_WITHOUT_LINKS, disarm_inline, f"{found['label']} ({found['target']})")
+        return re.sub(INLINE_HIDING_NOTHING, disarm_inline, f"{found['label']} ({found['target']})")
     if found.groupdict().get("url"):
         url = found["url"].rstrip(".,;:!?*_)]'")
         address = re.sub(r"[^!-~]+", lambda letters: quote(letters[0]), url)
@@ -3109,15 +3112,26 @@ def keep_ending(markdown: str, length: int) -> list[Piece]:
     return kept[::-1]
 
 
-def safe_prose(text: str, inline: str, show_code: Callable[[str], str]) -> str:
+def shown_code(code: str, language: str, hides_nothing: bool) -> str:
+    return wrapping_code(code, language) if hides_nothing else fenced(code, language)
+
+
+def safe_prose(text: str, hides_nothing: bool) -> str:
     if "\n\n    " in text and len(parts := re.split(INDENTED_CODE, text)) > 1:  # escapes would show in it
         return "".join(
-            show_code(part) if index % 3 == 2 else safe_prose(part, inline, show_code)
+            shown_code(part, "", hides_nothing) if index % 3 == 2 else safe_prose(part, hides_nothing)
             for index, part in enumerate(parts)
         )
-    if re.search(r"[][<`&*_]|://", text):
-        text = re.sub(inline, disarm_inline, text)
+    if re.search(r"[][<`&*_\\]|://", text):
+        text = re.sub(INLINE_HIDING_NOTHING if hides_nothing else INLINE, disarm_inline, text)
+    if hides_nothing:  # whatever else Markdown might take for code would scroll sideways
+        text = re.sub(DEEP_INDENT, "\xa0" * 4, text)
     return text.replace("~~~", "&#126;~~")  # a cut, or a quotation, can leave a fence among prose
+
+
+def safe_table(table: str, hides_nothing: bool) -> str:
+    """Cell by cell, since backticks in two cells make no code of what stands between them."""
+    return "|".join(safe_prose(cell, hides_nothing) for cell in re.split(r"(?<!\\)\|", table))
 
 
 def loses_cells(table: str) -> bool:
@@ -3138,23 +3152,23 @@ def safe_markdown(pieces: list[Piece], tables: int, *, hides_nothing: bool = Fal
 
     With `hides_nothing`, links show their targets and wide code wraps.
     """
-    inline = INLINE_WITHOUT_LINKS if hides_nothing else INLINE
-    show_code = wrapping_code if hides_nothing else fenced
     shown = ""
     for language, text in pieces:
         if language is not None:
-            shown = as_own_paragraph(shown, show_code(text, language))
+            shown = as_own_paragraph(shown, shown_code(text, language, hides_nothing))
             continue
         for index, part in enumerate(re.split(TABLE, text) if "|" in text else [text]):  # prose, table, prose, ...
             is_table = index % 2 == 1
             if is_table:
                 tables -= len(re.findall(TABLE_RULE, part, re.M))  # tables that touch may count apart
             if is_table and (tables < 0 or loses_cells(part)):
-                shown = as_own_paragraph(shown, show_code(part))
+                shown = as_own_paragraph(shown, shown_code(part, "", hides_nothing))
+            elif is_table:
+                shown += safe_table(part, hides_nothing)
             elif index == 0 and shown:
-                shown += "\n" + safe_prose(part, inline, show_code)
+                shown += "\n" + safe_prose(part, hides_nothing)
             else:
-                shown += safe_prose(part, inline, show_code)
+                shown += safe_prose(part, hides_nothing)
     return shown or "..."  # a lone fence leaves nothing, and Feishu wants content
 
 

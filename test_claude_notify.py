@@ -593,6 +593,23 @@ def test_markdown_is_kept_but_disarmed(markdown, safe):
     assert cn.safe_markdown(cn.split_fences(markdown), 3) == (safe or markdown)
 
 
+@pytest.mark.parametrize(
+    ("markdown", "safe"),
+    [
+        ("rm *.log *.tmp lib/* **/*.pyc", "rm &#42;.log &#42;.tmp lib/&#42; **/&#42;.pyc"),
+        ("*only* **.env** and **src/**", None),
+        (r"C:\.ssh \\srv", "C:&#92;.ssh &#92;&#92;srv"),
+        ("|a|b|\n|-|-|\n|`x|<b>y`|", "|a|b|\n|-|-|\n|&#96;x|&#60;b>y&#96;|"),
+        ("|a|b|\n|-|-|\n|`x \\| y`|", None),
+        ("## Run\n    rm -r a", "## Run\n\xa0\xa0\xa0\xa0rm -r a"),
+        ("1. Run:\n\n\trm -r a", "1. Run:\n\n\xa0\xa0\xa0\xa0rm -r a"),
+        ("1. a\n   b\n    - c\n        - d", None),
+    ],
+)
+def test_a_plan_loses_no_sign_and_has_no_line_that_scrolls(markdown, safe):
+    assert cn.safe_markdown(cn.split_fences(markdown), 3, hides_nothing=True) == (safe or markdown)
+
+
 def test_a_text_message_renders_no_markup():
     notice = cn.Notice("en", "grey", "a", "b", "", [cn.plain("<b>x</b> [y](https://a.example)")], as_text=True)
     assert cn.render(notice)["content"]["text"].endswith("<\u200bb>x<\u200b/b> [y]\u200b(https://a.example)")

@@ -38,7 +38,7 @@ class RequestCard:
 
     def start_over(self, *, reveal: bool) -> None:
         blocks = self._request.revealed if reveal else self._masked_blocks
-        self._hides_something = self._request.is_doubtful and not reveal
+        self._is_revealed, self._hides_something = reveal, self._request.is_doubtful and not reveal
         if self._is_audited and not reveal:
             self._hides_something |= any(re.search(core.PHONE_NUMBER, block.text) for block in blocks)
         if self._is_audited:
@@ -70,7 +70,9 @@ class RequestCard:
         return make(self._actions[action], {"id": self._token, "action": action.value}, action_style(action))
 
     def _label(self, text: object) -> Json:
-        line = core.short_line(string(text), 80) or "-"
+        line = string(text)[: core.SCAN_OVERLAP]
+        secrets = [secret for secret in core.find_secrets(line) if secret.is_inert or not self._is_revealed]
+        line = core.visible(core.clip(core.hide(line, secrets), 80), prose=True) or "-"
         if self._is_audited:
             line = core.without_contacts(line)
         return core.plain_text(line)

@@ -498,6 +498,13 @@ def test_an_edit_of_a_secret_shows_neither_the_old_nor_the_new(home, text):
     assert card.text.count("***") >= 2
 
 
+def test_options_can_be_told_apart_once_revealed(home):
+    options = [{"label": "PROJECT_KEY=PROD"}, {"label": f"PROJECT_KEY=TEST ghp_{PW * 3}"}]
+    card = card_for("AskUserQuestion", questions=[{"question": "Which?", "options": options}])
+    card.start_over(reveal=True)
+    assert list(shown(card).buttons)[:2] == ["PROJECT_KEY=PROD", "PROJECT_KEY=TEST ghp_***"]
+
+
 def test_a_first_prompt_keeps_the_tags_that_label_a_secret(tmp_path):
     transcript = append(tmp_path / "a.jsonl", user(f"fix <password>{PW}</password>"))
     assert cn.session_name(transcript, "") == "fix <password>***</password>"
