@@ -13,7 +13,7 @@ from pathlib import Path
 
 home, arguments = Path.home(), sys.argv[1:]
 if arguments == ["--version"]:
-    print("2.1.358 (Claude Code)")
+    print("2.1.359 (Claude Code)")
     sys.exit()
 
 

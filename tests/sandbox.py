@@ -127,7 +127,7 @@ class Sandbox:
         self.env["SHELL"] = "/bin/sh"
         self._started, self._is_over = [], False
         self.at_exit = []  # called once its processes have been ended
-        self.client_version("2.1.358")  # so that no real client is ever found
+        self.client_version("2.1.359")  # so that no real client is ever found
 
     def client_version(self, version):
         stub = self.root / "bin" / "claude"

@@ -243,7 +243,8 @@ def install_0_3_0(box, app):
         shown = subprocess.run(["git", "-C", REPOSITORY, "show", f"3a4facf:{name}"], capture_output=True)
         if shown.returncode:
             isolation.missing("needs the repository's history")
-        (box.folder / name).write_bytes(shown.stdout)
+        # Where posix_spawn lacks setsid, that version often fails to start a server.
+        (box.folder / name).write_bytes(shown.stdout.replace(b", setsid=True", b""))
     box.cli("install")
     box.configure(**app.settings, NOTIFY_LANG="en")
     box.use_client(REPOSITORY / "tests/fake_claude.py")

@@ -126,13 +126,15 @@ def test_a_question_and_a_plan(client, feishu):
     options = [{"label": label, "description": "d"} for label in ("Auth", "Logs", "Cache")]
     questions = [{"question": f"Q{n}?", "header": "H", "options": options, "multiSelect": n == 1} for n in range(3)]
 
-    def write_plan(request):
-        return [tool("Write", file_path=re.search(r"/[\w/.-]+/plans/[\w-]+\.md", request)[0], content="# Do it")]
+    def write_plan(content):
+        path = r"/[\w/.-]+/plans/[\w-]+\.md"
+        return lambda request: [tool("Write", file_path=re.search(path, request)[0], content=content)]
 
     script = [
         [text("SQLite 会锁表"), tool("AskUserQuestion", questions=questions)],
-        write_plan,
+        write_plan("# Do it"),
         [tool("ExitPlanMode")],
+        write_plan("# Test it, then do it"),  # Claude Code does not ask about the same plan twice
         [tool("ExitPlanMode")],
     ]
     terminal = client.interactive(*script, mode="plan")
