@@ -264,8 +264,17 @@ class Courier:
         return line, [*output, *map(note, session.take_remarks())]
 
     def report_run(self, session: Session, reply: Reply, result: Json, turn_ends: int) -> None:
+        turns = session.turns
+
+        def is_past_crash() -> bool:
+            """Then any turn's end is the next run's."""
+            return "exit_code" in result and session.turns != turns
+
         def report() -> None:
-            if wait_until(lambda: session.turn_ends != turn_ends, REPORT_SECONDS):
+            was_told = session.turn_ends != turn_ends
+            if not was_told and wait_until(lambda: session.turn_ends != turn_ends or is_past_crash(), REPORT_SECONDS):
+                was_told = not is_past_crash()
+            if was_told:
                 reply.voice.conclude_quietly()
             else:
                 line, blocks = self._report(session, reply, result)

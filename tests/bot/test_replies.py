@@ -260,6 +260,15 @@ def test_failures_are_reported_once(box, app):
     assert overloaded not in [message.reply_to for message in app.messages]
 
 
+def test_a_crash_is_reported_though_the_next_turn_ends_at_once(box, app):
+    box.tune(REPORT_SECONDS=20)
+    card = stop_card(box, app)
+    crashed = app.tell("CRASH", card)
+    until(lambda: box.runs and not box.processes("bin/claude"))
+    app.tell("go", card)
+    assert "exit code 1" in app.answers_to(crashed)[0]
+
+
 def test_what_starts_nothing(box, app):
     card = stop_card(box, app)
     stranger = app.say("go", card, user="ou_stranger")
