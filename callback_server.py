@@ -134,8 +134,8 @@ WORDING = {
     "unknown": ("链接无效，或请求早已结束。", "This link is not valid, or its request ended a while ago."),
     "waits_elsewhere": ("另一个会话在等你：{}", "Another session waits for you: {}"),
     "needs_folder": (
-        "要在聊天里批准和回复，请把 {} 文件夹复制到 {}",
-        "For buttons and replies in the chat, copy the folder {} to {}",
+        "要在聊天里批准和回复，请把 {} 文件夹复制到 {} 里",
+        "For `status`, and buttons and replies in the chat, copy the folder {} into {}",
     ),
     # How a request ended.
     "answered": ("已有人先从飞书作答：{}。", "It was answered from Feishu first: {}."),
@@ -1685,12 +1685,12 @@ def with_word_of_the_folder(event: HookEvent) -> HookEvent:
     """For an app without the bot: its first card, and the terminal, say what to copy."""
     if event.name not in ("Stop", "PermissionRequest") or bot_folder().is_dir() or FOLDER_WAS_NAMED.exists():
         return event
-    return event._replace(remarks=(say(event.settings.lang, "needs_folder", BOT_FOLDER, bot_folder()),))
+    return event._replace(remarks=(say(event.settings.lang, "needs_folder", BOT_FOLDER, bot_folder().parent),))
 
 
 def note_word_of_the_folder() -> None:
     core.write_state(FOLDER_WAS_NAMED, {})
-    text = say("en", "needs_folder", BOT_FOLDER, bot_folder())
+    text = say("en", "needs_folder", BOT_FOLDER, bot_folder().parent)
     core.write_state(Path(core.ALERT_FILE), {"fault": "sends cards without buttons", "text": text})
 
 
@@ -1705,7 +1705,7 @@ def bot_folder() -> Path:
 def bot_class() -> type[Bot]:
     """The one place where this file reaches the bot. Raises Problem."""
     if not bot_folder().is_dir():
-        raise Problem(say("en", "needs_folder", BOT_FOLDER, bot_folder()))
+        raise Problem(say("en", "needs_folder", BOT_FOLDER, bot_folder().parent))
     sys.modules.setdefault("callback_server", sys.modules[__name__])  # or it would load a second copy of this file
     sys.path.insert(0, str(bot_folder().parent))
     try:
@@ -2434,7 +2434,9 @@ def main(arguments: list[str]) -> int:
         "--on-demand": serve_on_demand,  # not for users
     }
     if not (command := commands.get(" ".join(arguments))):
-        print("usage: callback_server.py [status|stop]\nWith no argument, runs the server in the foreground.")
+        print(
+            "usage: callback_server.py [status|stop|--at-login]\nWith no argument, runs the server in the foreground."
+        )
         return int(arguments not in (["-h"], ["--help"]))
     try:
         command()

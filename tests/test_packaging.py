@@ -75,7 +75,7 @@ def test_the_two_files_alone_do_all_of_the_spec(bare_box, feishu):
 
 def test_an_app_without_the_folder_gets_cards_and_is_told_once_what_to_copy(box, app):
     shutil.move(box.folder / BOT, box.root)
-    cure = f"copy the folder {BOT} to {box.folder / BOT}"
+    cure = f"copy the folder {BOT} into {box.folder}"
     assert decision(box.ask(box.request(command="make"))) is None
     assert cure in app.wait().text
     box.configure(NOTIFY_DELAY=0)
