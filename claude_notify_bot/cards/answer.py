@@ -15,11 +15,11 @@ from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 MAX_FILE_BUTTONS = 5
-MAX_NAMES = 200  # that are looked for on disk
+MAX_NAMES = 100  # that are looked for on disk
+MAX_READINGS = 12  # of each
 # In backticks, or as a link's target, a name may have spaces. Otherwise it needs a suffix.
-FILE_NAME = (
-    r"`([^`\n]{1,300})`|\]\(([^()\n]{1,300})\)|([^\s`'\"()\[\]<>*,;:，。；：、（）「」“”]{1,300}\.[A-Za-z0-9]{1,8})"
-)
+FILE_NAME = r"""(?x) `([^`\n]{1,300})` | \]\(([^()\n]{1,300})\)
+    | ([^\s`'"()\[\]<>*,;:，。；：、（）「」“”]{1,300}?\.[A-Za-z0-9]{1,8})(?![A-Za-z0-9_/\\-]|\.[A-Za-z0-9])"""
 
 
 def file_in(folder: str, name: str) -> Path | None:
@@ -34,14 +34,19 @@ def file_in(folder: str, name: str) -> Path | None:
     return None
 
 
+def readings_of(name: str) -> list[str]:
+    """The longest first. Chinese runs into a name without a space, so it may begin after any such character."""
+    name = re.sub(r"[:#]L?[0-9][0-9:L-]*$", "", name)
+    return [name, *(name[letter.end() :] for letter in list(re.finditer("[^ -~]", name))[-MAX_READINGS:])]
+
+
 def files_named(text: str, folder: str) -> list[str]:
     """From the folder; those that are named last, if there are too many."""
-    names = ["".join(groups) for groups in re.findall(FILE_NAME, text[-20_000:])]
-    # Chinese runs into a name without a space.
-    names = [
-        each for name in names for each in (re.sub(r"[:#]L?[0-9][0-9:L-]*$", "", name), re.sub(r"^[^!-~]+", "", name))
-    ]
-    paths = [file_in(folder, name) for name in list(dict.fromkeys(names))[-MAX_NAMES:]]
+    names = list(dict.fromkeys("".join(groups) for groups in re.findall(FILE_NAME, text[-20_000:])))
+    paths = []
+    for name in names[-MAX_NAMES:]:
+        files = (file_in(folder, reading) for reading in readings_of(name))
+        paths.append(next(filter(None, files), None))
     found = [os.path.relpath(path, os.path.realpath(folder)) for path in dict.fromkeys(paths) if path]
     return [name for name in found if core.mask(name) == name][-MAX_FILE_BUTTONS:]
 

@@ -29,6 +29,8 @@ def card(box, app):
     ("text", "names"),
     [
         ("结果在a.csv里，图是 b.png。", ["a.csv", "b.png"]),
+        ("改了a.csv和b.png，用Python生成了三月.csv", ["a.csv", "b.png", "三月.csv"]),
+        ("a.csv.bak, b.png/x and a.csv_old", []),
         ("[the table](a.csv), `b.png:12`, **三月.csv**", ["a.csv", "b.png", "三月.csv"]),
         ("../outside.txt, missing.txt and `.`", []),
         (" ".join(f"{number}.txt" for number in range(7)), [f"{number}.txt" for number in range(2, 7)]),
