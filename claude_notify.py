@@ -4051,7 +4051,7 @@ class Sender:
 
     def _finish(self, entry: OutboxEntry, result: Delivery) -> None:
         notice, destination = entry.notice, entry.destination
-        if result.message_id and notice.session:
+        if result.message_id and (notice.session or notice.controls):
             record_message(result.message_id, notice.session, destination)
         if result.outcome is Outcome.SENT:
             claim_once(LAST_CARD)

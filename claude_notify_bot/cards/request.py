@@ -139,6 +139,9 @@ class RequestCard:
             said = core.block_element(
                 plain(say(self._lang, "words_decide_nothing", core.short_line(self.words, 100))), 0
             )
+            if core.request_headline(self._fields) == "plan":  # whose plain refusal would seem to send them too
+                send_back = callback_button(say(self._lang, "revise_with_words"), value, "danger")
+                return [said, send_back, self._button(Action.INTERRUPT)]
             deny = callback_button(say(self._lang, "deny_with_words"), value, "danger")
             return [said, deny, self._button(Action.DENY), self._button(Action.INTERRUPT)]
         reason = text_input("reason", reason_label(self._fields, self._lang), self._sent_only_with(Action.DENY))

@@ -45,7 +45,9 @@ class ChatView(View):
         lines = [say(lang, "you_chose", verdict.actions[choice.action])]
         lines += [core.short_line(words, 300) for words in choice.words]
         if not choice.action.approves:
-            return self.card.closed("was_denied", "red", lines)
+            is_plan = core.request_headline(self.request.event.fields) == "plan"
+            is_sent_back = is_plan and choice.action is Action.DENY
+            return self.card.closed("was_sent_back" if is_sent_back else "was_denied", "red", lines)
         if core.questions_of(self.request.event.fields):
             return self.card.closed("was_answered", "green", [say(lang, "you_answered", line) for line in lines[1:]])
         return self.card.closed("was_approved", "green", lines, granted=choice.action)
@@ -74,7 +76,7 @@ class ChatView(View):
         self.was_told = self.was_told or result.outcome is Outcome.SENT
         if result.is_card and result.message_id:
             if self.message_id not in ("", result.message_id):
-                moved = self.card.closed("was_over", "grey", [say(self.request.verdict.lang, "moved")])
+                moved = self.card.closed("was_moved", "grey", [say(self.request.verdict.lang, "moved")])
                 self._requests.outbox.add(self._change(moved, core.new_outbox_file()))
             self.message_id, self.shown_at = result.message_id, min(self.shown_at, self._entry.attempted_at)
             self._owe_change(Ending.STOPPED if self.request.verdict.is_open else self.request.verdict.if_confirmed)

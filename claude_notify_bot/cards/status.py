@@ -50,10 +50,13 @@ class Row(NamedTuple):
         has_replies = bool(self.session and self.session.replies)
         return self.state in (State.IN_DIALOG, State.WORKING) or self.is_busy or has_replies
 
-    def text(self, lang: str) -> str:
-        state = say(lang, STATE_WORDS[self.state])
+    def state_in_words(self, lang: str) -> str:
         if self.request:
-            state = say(lang, "waits_answer" if core.questions_of(self.request.event.fields) else "waits_approval")
+            return say(lang, f"waits_{core.request_headline(self.request.event.fields)}")
+        return say(lang, STATE_WORDS[self.state])
+
+    def text(self, lang: str) -> str:
+        state = self.state_in_words(lang)
         if self.tool:
             state += f" ({core.short_line(self.tool, 40)})"
         if self.since:
@@ -90,7 +93,8 @@ def session_row(session: Session, sighting: Sighting, requests: list[Request]) -
     row = row._replace(is_busy=sighting.is_busy)
     for request in requests:
         if request.event.session == session.id:
-            tool = "" if core.questions_of(request.event.fields) else request.event.field("tool_name")
+            is_permission = core.request_headline(request.event.fields) == "permission"
+            tool = request.event.field("tool_name") if is_permission else ""
             return row._replace(state=State.IN_DIALOG, since=request.event.fired, tool=tool, request=request)
     return row
 

@@ -32,7 +32,9 @@ OTHER_NAMES = {
     "resume": "sessions",
 }
 DOUBLE_TAP_SECONDS = 10
-CHINESE_UNITS = {"秒钟?": "s", "分钟?": "m", "个?小时": "h", "天": "d", "^半 ?h": "30m"}
+CHINESE_UNITS = {"秒钟?": "s", "分钟?": "m", "个?小时": "h", "天": "d", "^半 ?h": "30m", "^一": "1", "^两": "2"}
+# Chinese needs no space after a name.
+UNSPACED_NAME = r"^[/／](?:(?:新建|文件|模型)(?=[!-~])|模式|静音)"
 
 
 def mute(handler: MessageHandler, arguments: str) -> None:
@@ -75,10 +77,11 @@ COMMANDS: dict[str, Callable[[MessageHandler, str], None]] = {
 
 def command_in(text: str) -> tuple[str, str]:
     """The name of one of ours, or "", and its arguments."""
-    if found := re.fullmatch(r"(?s)[/、／](\w+)[。.！!？?]*(?:\s+(.*))?", text):
+    text = re.sub(UNSPACED_NAME, r"\g<0> ", text)
+    if found := re.fullmatch(r"(?s)(?:[/／] ?|、)(\w+)[。.！!？?]*(?:\s+(.*))?", text):
         name = OTHER_NAMES.get(found[1].lower(), found[1].lower())
         if name in COMMANDS:
-            return name, found[2] or ""
+            return name, (found[2] or "").rstrip("" if name == "new" else "。！？")
     return "", ""
 
 

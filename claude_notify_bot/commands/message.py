@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import claude_notify as core
 from callback_server import Requests, start_thread
-from claude_notify import Notice, Outbox, Problem, mapping, note, plain, string
+from claude_notify import Json, Notice, Outbox, Problem, mapping, note, plain, string
 from claude_notify_bot.cards.controls import callback_button
 from claude_notify_bot.cards.status import Row, status_rows
 from claude_notify_bot.courier import Courier
@@ -120,14 +120,21 @@ class MessageHandler:
         others = [session for session in self.services.sessions.of_owner(self.owner)[::-1] if session.last_card]
         return list(dict.fromkeys([*live, *others]))
 
+    def quoted_records(self) -> list[Json]:
+        """Of the quoted messages that this computer knows. That of a list, such as /status's, names no session."""
+        records = [core.read_state(core.MESSAGES / core.digest(quoted)) for quoted in self.reply.message.quoted]
+        return [record for record in records if record.get("owner") == self.owner.app.owner]
+
+    def quotes_the_unknown(self) -> bool:
+        return bool(self.reply.message.quoted) and not self.quoted_records()
+
     def named_session(self) -> Session | None:
         """The one that the owner chose or quoted. Raises Problem if we no longer know it."""
         self.reply.is_plain = True
         if self.chosen:
             return self.chosen
-        for quoted in self.reply.message.quoted:
-            record = core.read_state(core.MESSAGES / core.digest(quoted))
-            if record.get("owner") == self.owner.app.owner and (session_id := string(record.get("session"))):
+        for record in self.quoted_records():
+            if session_id := string(record.get("session")):
                 if not (session := self.services.sessions.find(session_id, self.owner)):
                     pick_up = core.resume_command(core.plain_session_id(session_id))
                     raise Problem(say(self.lang, "forgotten", core.host_name(), pick_up))
@@ -146,7 +153,7 @@ class MessageHandler:
             reply.is_plain = True
             return known[0]
         candidates = list(dict.fromkeys([*known, *self.recent_sessions()]))
-        if len(candidates) == 1 and not reply.message.quoted and len(meant) == len(known):
+        if len(candidates) == 1 and not self.quotes_the_unknown() and len(meant) == len(known):
             return candidates[0]
         self.ask_which(candidates)
         return None

@@ -20,6 +20,7 @@ from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 CHOOSABLE_MODES = ("default", "acceptEdits", "plan", "auto")  # those that Shift+Tab reaches
+SHORT_NAMES = {"default": ["默认", "手动"], "acceptEdits": ["接受编辑"]}
 
 
 def mode_named(name: str, lang: str) -> str:
@@ -29,7 +30,7 @@ def mode_named(name: str, lang: str) -> str:
         return re.sub(r"[\s_-]|mode|模式", "", text.lower())
 
     for mode in CHOOSABLE_MODES:
-        if bare(name) in map(bare, [mode, *MODE_NAMES[mode]]):
+        if bare(name) in map(bare, [mode, *MODE_NAMES[mode], *SHORT_NAMES.get(mode, [])]):
             return mode
     raise Problem(say(lang, "no_such_mode", ", ".join(CHOOSABLE_MODES)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import claude_notify as core
@@ -16,7 +17,7 @@ def new(handler: MessageHandler, arguments: str) -> None:
     reply, sessions = handler.reply, handler.services.sessions
     latest = {session.launch.project: session for session in sessions.of_owner(handler.owner)}
     projects = sorted(latest.values(), key=lambda session: session.launch.as_of, reverse=True)
-    first_word, *rest = arguments.split(maxsplit=1) or [""]
+    first_word, *rest = re.split(r"[\s，：,:]+", arguments, maxsplit=1)
     named = [each for each in projects if Path(each.launch.project).name.lower() == first_word.lower()]
     reply.text = "".join(rest) if named else arguments
     if not (reply.text or reply.message.attachments):

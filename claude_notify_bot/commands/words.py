@@ -73,7 +73,8 @@ def answer_request(handler: MessageHandler, request: Request) -> None:
 
     if reply.message.attachments or len(questions) > 1 or re.fullmatch(COMMAND, reply.text):
         raise Problem(say(lang, "card_is_open"))
-    if not questions and len(reply.text) <= MAX_REASON_LENGTH and view_of(request).summon(reply.text):
+    words = "\n".join(filter(None, [view_of(request).card.words, reply.text]))  # on a phone, they come in bursts
+    if not questions and len(words) <= MAX_REASON_LENGTH and view_of(request).summon(words):
         reply.voice.conclude_quietly()
     elif questions and view_of(request).card.can_be_approved():
         handler.in_thread(answer)
@@ -90,7 +91,7 @@ def pass_words(handler: MessageHandler) -> None:
         if view_of(request).message_id in reply.message.quoted and (not session or session.id == request.event.session):
             answer_request(handler, request)
             return
-    if not session and reply.message.quoted:
+    if not session and handler.quotes_the_unknown():
         raise Problem(say(handler.lang, "unknown_card"))
     if not (session := session or handler.current_session()):
         return

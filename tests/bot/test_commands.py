@@ -283,7 +283,63 @@ def test_each_command_has_its_chinese_name_and_claude_codes_panels_have_ours():
     assert {name: command_in(f"/{name}")[0] for name in names} == names
 
 
-@pytest.mark.parametrize(("lang", "words"), [("en", "uncommitted"), ("zh", "还没提交")])
+@pytest.mark.parametrize(
+    ("text", "command"),
+    [
+        ("/文件a.md", ("file", "a.md")),
+        ("/file a.md。", ("file", "a.md")),
+        ("/静音2小时", ("mute", "2小时")),
+        ("／模式计划", ("mode", "计划")),
+        ("/新建shop 加个测试。", ("new", "shop 加个测试。")),
+        ("/ stop", ("stop", "")),
+        ("/文件夹里有什么", ("", "")),
+        ("、模式不对", ("", "")),
+    ],
+)
+def test_a_command_may_be_written_as_chinese_is(text, command):
+    assert command_in(text) == command
+
+
+def test_so_may_its_arguments(box, app):
+    speak(box, "one", "Go on?")
+    assert "Muted for 1h" in app.ask("/mute 一小时").text
+    assert "is now in accept edits" in app.ask("/mode 接受编辑").text
+    assert box.reply_to(app, None, "/new shop，加个测试")["prompt"] == "加个测试"
+
+
+def test_words_that_quote_the_status_go_to_the_only_session_or_ask_which(box, app):
+    speak(box, "one", "Go on?")
+    status = app.ask("/status")
+    box.settle()
+    assert box.reply_to(app, status)["session"] == "one"
+    speak(box, "two", "Go on?")
+    assert len(app.ask("go", status).buttons) == 2
+
+
+def test_a_session_that_is_brought_down_says_whether_it_works_or_has_failed(box, app):
+    mod = Mod(box, "one")
+    speak(box, "one", "I will drop the table.", mod.env)
+    mod.begin_turn()
+    show = {"value": {"do": "show", "session": "one"}}
+    status = app.ask("/status")
+    app.click(status, show)
+    assert app.wait(1).title.startswith("Claude is still working")
+    mod.end_turn()
+    box.fire(box.event("StopFailure", session_id="one", error="overloaded"), mod.env)
+    app.wait(2)
+    app.click(status, show)
+    assert app.wait(3).title.startswith("Claude stopped on an error")
+    assert "Continue" in app.wait(3).buttons
+
+
+def test_the_list_of_sessions_says_what_one_waits_for(box, app):
+    speak(box, "one", "Done.")
+    box.ask(box.request("ExitPlanMode", plan="Do it") | {"session_id": "one"})
+    app.wait()
+    assert "waiting for a plan's approval" in "".join(app.ask("/sessions").buttons)
+
+
+@pytest.mark.parametrize(("lang", "words"), [("en", "uncommitted"), ("zh", "未提交")])
 def test_help_lists_the_table_and_only_the_owner_is_answered(box, app, lang, words):
     box.configure(NOTIFY_LANG=lang)
     box.fire(box.turn("Done.") | {"session_id": SESSION})

@@ -421,7 +421,19 @@ def test_words_to_a_waiting_card_bring_it_again_and_can_become_the_reason(box, a
     assert keeps_waiting(hook)
     assert box.runs == []
     app.click(app.wait(3), DENY_WITH_WORDS)
-    assert decision(hook) == {"behavior": "deny", "message": "use pnpm"}
+    assert decision(hook) == {"behavior": "deny", "message": "同意\nuse pnpm"}
+
+
+def test_a_plan_that_has_had_words_cannot_be_sent_back_without_them(box, app):
+    hook = box.ask(box.request("ExitPlanMode", plan="Do it"))
+    app.wait()
+    box.settle()
+    app.say("skip step two")
+    assert [label for label in app.wait(2).buttons if "Send back" in label] == ["Send back with these words"]
+    app.click(app.wait(2), "Send back with these words")
+    assert decision(hook)["message"] == "skip step two"
+    until(lambda: app.wait(2).title.startswith("Sent back"))
+    until(lambda: app.wait(1).title.startswith("Moved below"))
 
 
 def test_words_that_deny_too_late_have_no_effect_on_the_next_turn(box, app):
