@@ -2519,7 +2519,7 @@ SECRET_RULES = [
         "sshpass login mongo",
         option_of(r"(?:sshpass|(?:docker|podman|az|registry) login|mongo(?:sh|dump|restore| -))", "-p {0,9}"),
     ),
-    SecretRule("sqlcmd -U sa -P Xk9mQ2vL7pRw", "sqlcmd zip", option_of(r"\b(?:sqlcmd|zip|unzip) ", "-P {0,9}")),
+    SecretRule("sqlcmd -U sa -P Xk9mQ2vL7pRw", "sqlcmd zip", option_of("(?:sqlcmd|zip) ", "-P {0,9}")),
     SecretRule("ldapsearch -w Xk9mQ2vL7pRw", "ldap", option_of(r"\bldap[a-z]{3,6} ", "-w {1,9}")),
     SecretRule(
         "keytool -storepass Xk9mQ2vL7pRw", "pass", rf"""-(?:storepass |keypass |pass\w* pass:)["']?{OPTION_VALUE}"""
@@ -2558,7 +2558,9 @@ SECRET_RULES = [
         CREDENTIAL_HINTS,
         rf"""\({AFTER_A_GETTER}["']{CREDENTIAL_NAME}["'], ?(?:default=)?{QUOTED_VALUE}""",
     ),
-    SecretRule('["--password", "Xk9mQ2vL7pRw"]', "--", rf"""["']--{CREDENTIAL_NAME}["'],\s{{0,40}}{QUOTED_VALUE}"""),
+    SecretRule(
+        '["--password", "Xk9mQ2vL7pRw"]', "--", rf"""--(?<=["']--){CREDENTIAL_NAME}["'],\s{{0,40}}{QUOTED_VALUE}"""
+    ),
     SecretRule("- --password\n- Xk9mQ2vL7pRw", "--", rf"""- --{CREDENTIAL_NAME}\s{{1,40}}- (?!-)["']?{OPTION_VALUE}"""),
     SecretRule('db.setPassword("Xk9mQ2vL7pRw")', "password(", rf"set(?:P|_p)assword\({QUOTED_VALUE}"),
     SecretRule("get(url, auth=('me', 'Xk9mQ2vL7pRw'))", "auth=(", rf"auth=\([^,()\n]{{1,99}}, ?{QUOTED_VALUE}"),
@@ -2579,7 +2581,7 @@ SECRET_RULES = [
     SecretRule(
         "- name: DB_PASSWORD\n  value: Xk9mQ2vL7pRw",
         "value",
-        rf"""(?:[Nn]ame|[Kk]ey)["']? {{0,9}}[:=] ?["']?(?:/[\w/-]{{0,60}}/)?{CREDENTIAL_NAME}["']?"""
+        rf"""(?:name|Name|key|Key)["']? {{0,9}}[:=] ?["']?(?:/[\w/-]{{0,60}}/)?{CREDENTIAL_NAME}["']?"""
         rf"""[\s,+-]{{1,60}}["']?(?:v|V|ParameterV)alue["']? {{0,9}}[:=] ?["']?{OPTION_VALUE}""",
     ),
     SecretRule(

@@ -368,6 +368,15 @@ def time_commands(box, runs):
             (box.project / "new.txt").write_text(text := prose(words).replace(" the ", "\n"))
             append(box.transcript, assistant(tool("Write", file_path=str(box.project / "new.txt"), content=text)))
             bench.report_answer(f"/diff of {name}", "/diff", "+++ b/new.txt", card)
+        (box.project / "new.txt").write_text(source := code(100_000))
+        box.run(["git", "add", "new.txt"])
+        box.run(["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "Add it"])
+        for count in (3, 30):
+            lines = source.split("\n")
+            for number in rng.sample(range(len(lines)), count):
+                lines[number] += "  # changed"
+            (box.project / "new.txt").write_text("\n".join(lines))
+            bench.report_answer(f"/diff of {count} edits in 100 KB", "/diff", "+++ b/new.txt", card)
         bench.report_answer("/mode, to show it", "/mode", "is in manual mode")
         bench.report("/mode, to change a run's", bench.change_mode)
         bench.report("/mode plan, in a terminal", partial(bench.enter_plan_mode, bench.open_terminal()))
