@@ -3057,7 +3057,7 @@ LIVE_MARKUP = r"""\\?(?P<run><+|`+|(?<=[A-Za-z0-9/])\*+(?=[A-Za-z0-9/])|\b__(?=[
 BOLD = r"(?<![A-Za-z0-9/*])\*\*(?![\s*/])(?P<bold>.{1,500}?)(?<![\s*])\*\*(?![A-Za-z0-9/*])"
 INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
 # A link would hide its target, and an escape the backslash of C:\a\.ssh.
-INLINE_HIDING_NOTHING = rf"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}|\\(?!\|)"
+INLINE_HIDING_NOTHING = rf"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}|\\+(?!\|)"
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
 INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
 DEEP_INDENT = rf"(?m)^(?=    | {{0,3}}\t)[ \t]+(?=\S)(?!{LIST_ITEM})"
