@@ -1,6 +1,6 @@
 """Times with the real Claude Code client, in a loopback-only network namespace. Needs what its tests need.
 
-TEST_CLAUDE_BIN=... python3 tests/benchmark_client.py
+TEST_CLAUDE_BIN=... .venv-3.15/bin/python tests/benchmark_client.py
 """
 
 import os

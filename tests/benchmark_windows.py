@@ -1,6 +1,6 @@
 """Times under Wine, in multiples of that Python's own `-c pass`. Needs what the tests in windows/ need.
 
-TEST_WINE=... python3 tests/benchmark_windows.py
+TEST_WINE=... .venv-3.15/bin/python tests/benchmark_windows.py
 """
 
 import json
