@@ -2413,7 +2413,10 @@ CREDENTIAL_HINTS = "pass pwd secret token key"
 AFTER_A_GETTER = r"(?:(?<=env\()|(?<=get\()|(?<=fetch\()|(?<=default\()|(?<=define\()|(?<=Property\())"
 CHINESE_WORD = "密码|密钥|秘钥|口令|令牌"
 HAS_LETTER_AND_DIGIT = r"[!-~]{0,99}?(?:[A-Za-z][!-/:-@_]*[0-9]|[0-9][!-/:-@_]*[A-Za-z])"
-BEFORE_A_VALUE = r"""[ \u3000*]{0,6}(?:\n{1,2}```\w{0,9}\n|["'`“「]?)"""  # in prose: blanks, bold, a quote or a fence
+# In prose: blanks, bold, a quote or a fence. Code of several words is a command.
+BEFORE_A_VALUE = (
+    rf"""[ \u3000*]{{0,6}}(?:(?:`|\n{{1,2}}```\w{{0,9}}\n(?={HAS_LETTER_AND_DIGIT}))(?![^\s`]{{1,99}} )|["'“「]?)"""
+)
 HASH_NAME = "bcrypt|scrypt|argon2|pbkdf2|sha|md5|aes|rsa|base64|ed25519"
 # What kind of password it is, as in 密码是 bcrypt 哈希.
 ABOUT_IN_CHINESE = (
@@ -2449,7 +2452,7 @@ SECRET_RULES = [
     SecretRule(  # a cloud key's id, which also says which key a command deletes
         "LTAI5tXk9mQ2vL7pRwXk9m",
         "akia asia ltai akid",
-        r"(?:A[KS]IA(?=[0-9A-Z]{16}\b)|LTAI|AKID)(?P<secret>[A-Za-z0-9]{16,})",
+        rf"(?:A[KS]IA(?=[0-9A-Z]{{16}}\b)|{TOKEN_START}(?:LTAI|AKID){LOOKS_RANDOM})(?P<secret>[\w-]{{16,}})",
     ),
     SecretRule(
         "eyJhbGciOiJI.eyJzdWIiOiIx.Xk9mQ2vL7pRw",
@@ -2582,7 +2585,7 @@ SECRET_RULES = [
         "- name: DB_PASSWORD\n  value: Xk9mQ2vL7pRw",
         "value",
         rf"""(?:name|Name|key|Key)["']? {{0,9}}[:=] ?["']?(?:/[\w/-]{{0,60}}/)?{CREDENTIAL_NAME}["']?"""
-        rf"""[\s,+-]{{1,60}}["']?(?:v|V|ParameterV)alue["']? {{0,9}}[:=] ?["']?{OPTION_VALUE}""",
+        rf"""[\s,+-]{{1,60}}["']?(?:v|V|ParameterV)alue["']?(?:[:=] ?(?!!)["']?| {{1,9}}= ["']){OPTION_VALUE}""",
     ),
     SecretRule(
         "The password is Xk9mQ2vL7pRw",
@@ -2593,8 +2596,8 @@ SECRET_RULES = [
     SecretRule(
         "数据库密码：Xk9mQ2vL7pRw",
         "密码 密钥 秘钥 口令 令牌",
-        rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?(?:(?:已?(?:重置|设置?|修?改))?[是为][:：]?|[:：=])"""
-        rf"""| (?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}})){BEFORE_A_VALUE}"""
+        rf"""(?:{CHINESE_WORD})["*]{{0,2}}(?: ?(?:[是为][:：]?|[:：=])"""
+        rf"|(?: |已?(?:重置|设置?|修?改)为[:：]? ?)(?={HAS_LETTER_AND_DIGIT}|[0-9]{{6}})){BEFORE_A_VALUE}"
         rf"""(?![$<~/.*]|{ABOUT_IN_CHINESE})(?P<secret>[!#-&(-_a-~]{{4,}})""",
     ),
 ]
@@ -2608,7 +2611,7 @@ LABEL_GAP = r"""(?:["'`]\]?|\*\*|\[\])?                            # the end of 
       | [ \t]{0,40}(?:[:?]=|=>|=(?!=(?!\S{16}))|:(?!:)|：)(?:\*\*(?=\ ))?[ \t]{0,40}(?:(?<=:\ )\*\*(?=\w))? )"""
 LABEL = rf"(?x) (?P<name>(?i:api|access|secret)\ (?i:key) | (?:--)?\w[\w-]{{0,80}})(?![\w-]) (?P<gap>{LABEL_GAP})"
 ANY_LABEL_HINT = "|".join(LABEL_HINTS.split())
-OPTION_GAP = r"(?P<gap> {1,2}| \\\n[-+]?[ \t]{0,40})(?=[^\s\\-])"
+OPTION_GAP = r"(?P<gap> | \\\n[-+]?[ \t]{0,40})(?=[^\s\\-])"
 OPTION_LABEL = rf"(?P<name>--(?<!\w--)(?=[\w-]{{0,60}}?(?i:{ANY_LABEL_HINT}))\w[\w-]{{0,80}}){OPTION_GAP}"
 NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
 QUOTED_AFTER_LABEL = (
@@ -3057,7 +3060,7 @@ LIVE_MARKUP = r"""\\?(?P<run><+|`+|(?<=[A-Za-z0-9/])\*+(?=[A-Za-z0-9/])|\b__(?=[
 BOLD = r"(?<![A-Za-z0-9/*])\*\*(?![\s*/])(?P<bold>.{1,500}?)(?<![\s*])\*\*(?![A-Za-z0-9/*])"
 INLINE = f"(?x){INLINE_CODE}|{LINK}|{BARE_URL}|{LIVE_MARKUP}"
 # A link would hide its target, and an escape the backslash of C:\a\.ssh.
-INLINE_HIDING_NOTHING = rf"(?x){INLINE_CODE}|{BARE_URL}|{LIVE_MARKUP}|\\+(?!\|)"
+INLINE_HIDING_NOTHING = rf"(?x){INLINE_CODE}|{BARE_URL}|\\+(?!\|)|{LIVE_MARKUP}"
 PLAIN_URL = r"https?://[A-Za-z0-9][\w.-]*(?::[0-9]+)?(?:[/?#][\w./?#=&%+:@~,;!$-]*)?"
 INDENTED_CODE = rf"(?m)(^(?!\s|{LIST_ITEM}).+\n\n)((?:    .*\n+)*    .*)"
 DEEP_INDENT = rf"(?m)^(?=    | {{0,3}}\t)[ \t]+(?=\S)(?!{LIST_ITEM})"
@@ -4203,7 +4206,13 @@ MAX_COMPARED_LINES = 2000  # matching lines takes quadratic time
 LEAD_IN_LENGTH = 500
 MAX_REQUEST_LENGTH = 1_100_000  # characters that can be read, and so approved, in the chat
 LEAST_SEARCH_LENGTH = 20  # what each string costs beyond its length, so that a crowd of them has a limit too
-NAMING_KEYS = ("name", "key", "label", "element", "selector")  # the last two are a browser tool's
+# Keys that say nothing of their value, each with those beside it that may. The elements are a browser tool's.
+LABELLED_BY = {
+    "value": ["name", "key", "element", "selector"],
+    "parametervalue": ["parameterkey"],
+    "text": ["element", "selector"],
+    "default": [],
+}
 UNFOLDED_LINES = 15  # about what a phone shows above the buttons
 
 
@@ -4297,34 +4306,31 @@ def as_label(name: str) -> str:
     return '"{}": '.format(re.sub(" (?:field|input|textbox)$", "", name[-100:]))
 
 
-def suspicion_of(label: str) -> int:
-    """0 for a label that tells of no credential. Of several, the highest labels a value."""
-    if not label.endswith(": "):
-        return 0
-    if credential_kind(label) is Credential.KEY:
-        return 1
-    return 2 if credential_kind(label) or re.search(f"(?i)authorization|cookie|{CHINESE_WORD}", label) else 0
+def tells_of_credential(label: str) -> bool:
+    is_telling = credential_kind(label) or re.search(f"(?i)authorization|cookie|{CHINESE_WORD}", label)
+    return label.endswith(": ") and bool(is_telling)
 
 
 def fields_with_labels(fields: Json, label: str) -> Iterator[tuple[str, object, str]]:
     """A mere `value` is labelled from beside or above, as in {"name": "DB_PASSWORD", "value": ...}."""
-    names = [string(value) for key, value in fields.items() if key.lower().endswith(NAMING_KEYS)]
-    best = max([label, *map(as_label, names)], key=suspicion_of)
+    names = {key.lower(): string(value) for key, value in fields.items()}
     for key, value in fields.items():
         if key == "args" and string(fields.get("command")):
             yield key, value, fields["command"][-100:] + " "
-        elif key.lower().endswith(("value", "text", "default")):
-            yield key, value, max(as_label(key), best, key=suspicion_of)
+        elif key.lower() in LABELLED_BY:
+            labels = [*(as_label(names.get(name, "")) for name in LABELLED_BY[key.lower()]), label]
+            yield key, value, next(filter(tells_of_credential, labels), as_label(key))
         else:
             yield key, value, as_label(key)
 
 
 def items_with_labels(items: list[Any], label: str) -> Iterator[tuple[None, object, str]]:
     label = label.replace('s": ', '": ')  # each of the "passwords" is a "password"
-    if len(items) == 2 and re.fullmatch(r"\w[\w-]{0,40}", string(items[0])) and suspicion_of(as_label(items[0])):
+    is_pair = len(items) == 2 and re.match(HAS_LETTER_AND_DIGIT, string(items[1]).rpartition(" ")[2])
+    if is_pair and re.fullmatch(r"\w[\w-]{0,40}", string(items[0])) and tells_of_credential(as_label(items[0])):
         yield None, items[0], label  # a header's name, or a cell
         items, label = items[1:], as_label(items[0])
-    is_of_credentials = suspicion_of(label)
+    is_of_credentials = tells_of_credential(label)
     words = "" if label.endswith(": ") else label  # any other list may be a command line
     for value in items:
         yield None, value, label if is_of_credentials else words

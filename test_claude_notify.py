@@ -598,6 +598,7 @@ def test_markdown_is_kept_but_disarmed(markdown, safe):
     [
         ("rm *.log *.tmp lib/* **/*.pyc", "rm &#42;.log &#42;.tmp lib/&#42; **/&#42;.pyc"),
         ("*only* **.env** and **src/**", None),
+        (r"a\*.log b\__init__.py c\<d>", "a&#92;&#42;.log b&#92;&#95;&#95;init__.py c&#92;&#60;d>"),
         (r"C:\.ssh \\srv", "C:&#92;.ssh &#92;&#92;srv"),
         ("|a|b|\n|-|-|\n|`x|<b>y`|", "|a|b|\n|-|-|\n|&#96;x|&#60;b>y&#96;|"),
         ("|a|b|\n|-|-|\n|`x \\| y`|", None),

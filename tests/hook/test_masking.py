@@ -115,7 +115,11 @@ def test_masking_keeps_what_is_around_a_secret():
         "The key: keep it simple. Tests pass: 1234567",
         '{"forgotPassword": "Forgot your password?", "password": "请输入密码", "secret": "Keep it to yourself."}',
         "密码是 bcrypt 哈希，密钥为 AES-256，令牌是 Base64 编码，密码 reset 流程",
-        "  --password    Login first\n- --token\n- --verbose",
+        "  --password  Password for the database\n- --token\n- --verbose",
+        "生成密钥：\n```bash\nopenssl rand -hex 32\n```\n密码：`python3 manage.py`，把令牌改为 Bearer 方式",
+        "To change the password: `python3 manage.py changepassword`",
+        'name = "db_password"\nvalue = random_password.db.result\nName: /app/password\nValue: !Ref DBPassword',
+        "DEFAULTAIProviderConfiguration",
         "| password | string | The password |\n| key | sha256sum |\n| token_file | a1b2c3.txt |",
     ],
 )
@@ -198,13 +202,14 @@ EVERYDAY = [
     "DB_PASSWORD=a\\nPW",
     *("密码是：PW", "数据库密码为：`PW`", "密码是 **PW**", "密码：\u3000PW", "密码已重置为 PW", "密码：\n```\nPW\n```"),
     *("The password is: PW", "The password is **PW**", "Password: **`PW`**", "**Password:**\n\n```text\nPW\n```"),
-    *("tool --password \\\n  PW", "tool --password  PW", "args:\n  - --password\n  - PW", '"--token",\n  "PW"'),
+    *("tool --password \\\n  PW", "args:\n  - --password\n  - PW", '"--token",\n  "PW"'),
     *('run(["mysql", "-uroot", "-pPW"])', "mysql.exe -uroot -pPW", "gh secret set X -bPW"),
     *("psql -c 'ALTER USER a PASSWORD '\\''PW'\\'''", """psql -c 'ALTER USER a PASSWORD '"'"'PW'"'"''"""),
     *("DB_PASSWORD=$'PW'", 'DB_PASSWORD = """PW"""', "DB_PASSWORD ?= PW", "password: >-\n  PW"),
     *("<password>\n  PW\n</password>", 'name  = "DB_PASSWORD"\nvalue = "PW"'),
     *('{"Name": "/prod/db/password", "Value": "PW"}', "ParameterKey=DBPassword,ParameterValue=PW"),
     "+----+\n| user | password |\n+----+\n| app | PW |\n+----+",
+    "AKIDab-PW_PW",
     *("\x1b[32mghp_PWPW\x1b[0m", "?next=%3Ftoken%3Dghp_PWPW"),
 ]
 
@@ -333,6 +338,8 @@ def test_values_are_masked_by_their_keys_and_neighbours_and_keep_their_line_brea
         {"headers": [["X-Api-Key", PW]]},
         {"element": "Password input", "text": PW},
         {"selector": "#password", "value": PW},
+        {"cookies": [{"name": "session_token", "value": PW}]},
+        {"credentials": [{"name": "DB_PASSWORD", "value": f"my {PW}"}]},
         {"password": f"a'b\"c{PW}"},
     ],
 )
@@ -341,6 +348,19 @@ def test_a_value_is_masked_by_a_label_beside_or_above_it_and_nothing_else_is(arg
     masked = cn.MaskedRequest(fields, "en", [], 10_000).masked[0].text
     assert PW not in masked
     assert masked.count("***") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"fields": ["password", "email"]},
+        {"command": "gh", "args": ["secret", "list"]},
+        {"name": "Rotate the API token", "context": "production"},
+        {"name": "secret-santa", "text": "Lunch is at noon"},
+    ],
+)
+def test_a_credentials_name_nearby_does_not_make_a_secret(arguments):
+    assert not cn.MaskedRequest({"tool_name": "mcp__a__b", "tool_input": arguments}, "en", [], 10_000).has_secrets
 
 
 def test_arguments_nested_as_deeply_as_json_allows_are_shown(home):
