@@ -19,7 +19,9 @@ GIT_SECONDS = 20
 GIT_WITHOUT_PROGRAMS = ["core.fsmonitor=false", "core.hooksPath=/dev/null", "diff.autoRefreshIndex=false"]
 SUBMODULE_MODE = "160000"
 # How ansible-vault, sops, OpenSSL, age and GnuPG mark a text that they have encrypted. Other ciphertext is binary.
-CIPHERTEXT = r"^\$ANSIBLE_VAULT;|ENC\[AES256_GCM,data:|^U2FsdGVk|^-----BEGIN (AGE ENCRYPTED FILE|PGP MESSAGE)-----"
+CIPHERTEXT = (
+    r"^\$ANSIBLE_VAULT;|ENC\[AES256_GCM,data:.*,iv:|^U2FsdGVk|^-----BEGIN (AGE ENCRYPTED FILE|PGP MESSAGE)-----"
+)
 
 
 class Repository:
@@ -86,17 +88,10 @@ class Repository:
         answers = [*self.about(paths, "check-attr", "filter"), *self.about(paths, "check-attr", "--cached", "filter")]
         return {path for path, value in zip(answers[::3], answers[2::3]) if value not in ("unspecified", "unset")}
 
-    def encrypted(self, paths: list[str], commit: str) -> set[str]:
-        """Those that a commit holds as ciphertext. No attribute tells of a file that is decrypted in place."""
-        found = self.about(paths, "grep", "-l", "--no-color", "--no-recurse-submodules", "-E", CIPHERTEXT, commit)
-        return {name.removeprefix(f"{commit}:") for name in found}
-
-    def moved_from(self, paths: set[str], commit: str) -> set[str]:
-        """The names that `git mv` has given these files since a commit."""
-        if not paths:
-            return set()
-        moves = self.names("diff-index", "--cached", "-M100%", "--diff-filter=R", "--name-status", commit, "--")
-        return {target for source, target in zip(moves[1::3], moves[2::3]) if source in paths}
+    def encrypted(self, paths: list[str], where: str) -> set[str]:
+        """Those that a commit, or "--cached", holds as ciphertext. No attribute tells of one decrypted in place."""
+        found = self.about(paths, "grep", "-l", "--no-color", "--no-recurse-submodules", "-Ee", CIPHERTEXT, where)
+        return {name.removeprefix(f"{where}:") for name in found}
 
     def has_same_size(self, path: str) -> bool:
         """As when it was last added. Without its filter, that is all that can be compared."""

@@ -19,6 +19,7 @@ from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 MAX_DIFF_BYTES = 1_000_000
+MAX_SEARCHED_BYTES = 5_000_000  # of the diff with SEARCHED_CONTEXT
 MAX_LISTED_FILES = 50
 MAX_LISTED_COMMITS = 20
 DIFF = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--ignore-submodules=all"]
@@ -67,12 +68,19 @@ class Changes:
     def _in_full(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._git.folder, path))
 
+    def _is_too_large(self) -> bool:
+        return len(self._diff) > MAX_DIFF_BYTES or len(self._with_context) > MAX_SEARCHED_BYTES
+
     def _reasons_to_withhold(self, paths: list[str], *revisions: str) -> dict[str, str]:
+        old, new = [*revisions, "--cached"][:2]
         filtered = self._git.filtered(paths)
-        filtered |= self._git.moved_from(filtered, revisions[0])
-        encrypted = self._git.encrypted(paths, revisions[0])
+        encrypted = self._git.encrypted(paths, old) | self._git.encrypted(paths, new)
         listing = self._git.about(paths, *DIFF, "--name-status", "--diff-filter=AD", *revisions)
         added_or_deleted, reasons = dict(zip(listing[1::2], listing[::2])), {}
+        for protected in (filtered, encrypted):  # one that is gone may have been moved, and be in clear there
+            if any(added_or_deleted.get(path) == "D" for path in protected):
+                added = [path for path, change in added_or_deleted.items() if change == "A"]
+                protected.update(path for path in added if self._in_full(path) not in self._written)
         for path in paths:
             in_full = self._in_full(path)
             if path in self._git.submodules:
@@ -101,10 +109,10 @@ class Changes:
                 self._counts[path] = int(added), int(removed)
         texts = [path for path in in_clear if path in self._counts]
         for start in range(0, len(texts), 200):
-            if len(self._diff) <= MAX_DIFF_BYTES:
+            if not self._is_too_large():
                 batch = [*revisions, "--", *texts[start : start + 200]]
                 self._diff += self._git.output(*DIFF, *batch, limit=MAX_DIFF_BYTES)
-                self._with_context += self._git.output(*DIFF, SEARCHED_CONTEXT, *batch, limit=3 * MAX_DIFF_BYTES)
+                self._with_context += self._git.output(*DIFF, SEARCHED_CONTEXT, *batch, limit=MAX_SEARCHED_BYTES)
 
     def _add_new_file(self, path: str, *, is_filtered: bool) -> None:
         """It is shown only if each word in it is Claude's: the user may have filled a key in since."""
@@ -173,7 +181,7 @@ class Changes:
         if len(files) > MAX_LISTED_FILES:
             summary.append(f"… +{len(files) - MAX_LISTED_FILES}")
         blocks += [plain("\n".join(summary)), *self._notes]
-        if len(self._diff) > MAX_DIFF_BYTES:
+        if self._is_too_large():
             return [*blocks, note(say(lang, "diff_too_large"))]
         if self._diff:
             blocks.append(Block(BlockKind.CODE, visible(masked_diff(self._diff, self._with_context)), language="diff"))

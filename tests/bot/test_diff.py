@@ -200,14 +200,37 @@ def test_a_file_behind_a_filter_that_claude_edited_is_named_though_its_size_is_t
     assert app.ask("/diff").text == "Files: 2, +0 -0\nvault  filtered\nvault.new  filtered"
 
 
-def test_a_file_that_is_moved_from_behind_its_filter_is_only_named(box, app, repository):
+@pytest.mark.parametrize("then", [["status"], ["add", "--all"], ["commit", "--all", "-m", "Move it"]])
+def test_a_file_that_is_moved_from_behind_its_filter_is_only_named(box, app, repository, then):
     git(box, "config", "filter.crypt.clean", "base64")
     commit(box, {".gitattributes": "vault filter=crypt\n", "vault": "private\n"})
     git(box, "mv", "vault", "moved")
-    assert app.ask("/diff").text == "Files: 2, +0 -0\nmoved  filtered\nvault  filtered"
+    touch(box.project / "moved")
+    git(box, *then, env={})
+    assert app.ask("/diff").text.endswith("Files: 2, +0 -0\nmoved  filtered\nvault  filtered")
 
 
-@pytest.mark.parametrize("stored", ["$ANSIBLE_VAULT;1.1;AES256\n6162\n", "a: ENC[AES256_GCM,data:abcd,type:str]\n"])
+def test_so_is_one_that_is_decrypted_after_it_was_staged_or_moved(box, app, repository):
+    commit(box, {"old.yml": "$ANSIBLE_VAULT;1.1;AES256\n6162\n"})
+    (box.project / "new.yml").write_text("$ANSIBLE_VAULT;1.1;AES256\n6364\n")
+    git(box, "add", "new.yml")
+    (box.project / "new.yml").write_text("private\n")
+    assert app.ask("/diff").text.endswith("new.yml  encrypted")
+    git(box, "mv", "old.yml", "moved.yml")
+    (box.project / "moved.yml").write_text("private\n")
+    git(box, "add", "moved.yml")
+    assert "moved.yml  encrypted" in app.ask("/diff").text
+
+
+def test_a_change_whose_surroundings_are_too_large_to_search_gets_the_summary(box, app, repository):
+    commit(box, {"a.py": "one\n" + "\n" * 10 + "x" * 5_000_000})
+    (box.project / "a.py").write_text("two\n" + "\n" * 10 + "x" * 5_000_000)
+    assert app.ask("/diff").text.endswith("only its summary is shown.")
+
+
+@pytest.mark.parametrize(
+    "stored", ["$ANSIBLE_VAULT;1.1;AES256\n6162\n", "a: ENC[AES256_GCM,data:abcd,iv:ef,type:str]\n"]
+)
 def test_a_file_that_is_decrypted_in_place_is_only_named(box, app, repository, stored):
     commit(box, {"prod.yml": stored})
     (box.project / "prod.yml").write_text("a: private\n")
@@ -232,9 +255,11 @@ def test_a_file_that_the_user_takes_out_of_git_is_only_named(box, app, repositor
 def test_a_credentials_file_that_was_added_with_the_rest_is_only_named(box, app, repository, option):
     (box.project / ".pgpass").write_text("db:5432:shop:app:private\n")
     (box.project / "tokenizer.py").write_text("public\n")
+    (box.project / ".env.example").write_text("HOST=\n")
     git(box, "add", option, ".")
     text = app.ask("/diff").text
     assert ".pgpass  credentials" in text
+    assert "+HOST=" in text
     assert "+public" in text
     assert "private" not in text
 
