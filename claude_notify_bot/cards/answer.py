@@ -18,8 +18,9 @@ MAX_FILE_BUTTONS = 5
 MAX_NAMES = 100  # that are looked for on disk
 MAX_READINGS = 12  # of each
 # In backticks, or as a link's target, a name may have spaces. Otherwise it needs a suffix.
-FILE_NAME = r"""(?x) `([^`\n]{1,300})` | \]\(([^()\n]{1,300})\)
-    | ([^\s`'"()\[\]<>*,;:，。；：、（）「」“”]{1,300}?\.[A-Za-z0-9]{1,8})(?![A-Za-z0-9_/\\-]|\.[A-Za-z0-9])"""
+SUFFIX = r"\.[A-Za-z0-9]{1,8}(?![A-Za-z0-9_/\\-]|\.[A-Za-z0-9])"
+FILE_NAME = rf"""(?x) `([^`\n]{{1,300}})` | \]\(([^()\n]{{1,300}})\)
+    | ([^\s`'"()\[\]<>*,;:，。；：、（）「」“”]{{1,300}}{SUFFIX})"""
 
 
 def file_in(folder: str, name: str) -> Path | None:
@@ -42,9 +43,10 @@ def readings_of(name: str) -> list[str]:
 
 def files_named(text: str, folder: str) -> list[str]:
     """From the folder; those that are named last, if there are too many."""
-    names = list(dict.fromkeys("".join(groups) for groups in re.findall(FILE_NAME, text[-20_000:])))
-    paths = []
-    for name in names[-MAX_NAMES:]:
+    names, paths = [], []
+    for *quoted, bare in re.findall(FILE_NAME, text[-20_000:]):
+        names += [*re.findall(f".+?{SUFFIX}", bare), "".join(quoted) or bare]  # 改了a.md和b.md holds two
+    for name in list(dict.fromkeys(names))[-MAX_NAMES:]:
         files = (file_in(folder, reading) for reading in readings_of(name))
         paths.append(next(filter(None, files), None))
     found = [os.path.relpath(path, os.path.realpath(folder)) for path in dict.fromkeys(paths) if path]

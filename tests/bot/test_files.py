@@ -30,6 +30,7 @@ def card(box, app):
     [
         ("结果在a.csv里，图是 b.png。", ["a.csv", "b.png"]),
         ("改了a.csv和b.png，用Python生成了三月.csv", ["a.csv", "b.png", "三月.csv"]),
+        ("已保存到 需求v1.0版.md 。", ["需求v1.0版.md"]),
         ("a.csv.bak, b.png/x and a.csv_old", []),
         ("[the table](a.csv), `b.png:12`, **三月.csv**", ["a.csv", "b.png", "三月.csv"]),
         ("../outside.txt, missing.txt and `.`", []),
@@ -38,7 +39,14 @@ def card(box, app):
 )
 def test_the_files_that_an_answer_names(tmp_path, text, names):
     (folder := tmp_path / "shop").mkdir()
-    for name in ["a.csv", "b.png", "三月.csv", "../outside.txt", *(f"{number}.txt" for number in range(7))]:
+    for name in [
+        "a.csv",
+        "b.png",
+        "三月.csv",
+        "需求v1.0版.md",
+        "../outside.txt",
+        *(f"{number}.txt" for number in range(7)),
+    ]:
         (folder / name).touch()
     assert files_named(text, str(folder)) == names
 
