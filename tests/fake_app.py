@@ -284,6 +284,13 @@ class FeishuApp(StandIn):
         card.clicking = False
         return response.get("toast")
 
+    def _top_of_chain(self, message_id):
+        parents = {each["message_id"]: each.get("parent_id") for each in self.history}
+        parents.update((each.id, each.reply_to) for each in self.messages)
+        while parents.get(message_id):
+            message_id = parents[message_id]
+        return message_id
+
     def write(self, content, to=None, user=OWNER, ago=0, **fields):
         """Type a message, quoting the message `to`, that no connection hears of. Returns it."""
         message = {
@@ -293,7 +300,7 @@ class FeishuApp(StandIn):
             "create_time": str(int((time.time() + self.clock_offset - ago) * 1000)),
             "message_type": "text",
             "content": json.dumps({"text": content} if isinstance(content, str) else content, ensure_ascii=False),
-            **({"parent_id": to.id, "root_id": to.id} if to else {}),
+            **({"parent_id": to.id, "root_id": self._top_of_chain(to.id)} if to else {}),
             **fields,
         }
         item = {name: value for name, value in message.items() if name not in ("message_type", "content")}

@@ -93,7 +93,7 @@ class ChatView(View):
                 self._entry.notice = self._entry.notice._replace(awaited=True)
                 self._requests.outbox.wake()
             elif is_sent := self.request.verdict.stage is Stage.SHOWN:
-                self.card.words = words
+                self.card.words = words or self.card.words
                 self.card.start_over(reveal=False)
                 self.request.record.key = secrets.token_hex(12)
                 self.send(self.card.notice())
@@ -103,7 +103,8 @@ class ChatView(View):
     def offer_mode(self, mode: str) -> None:
         with self.request.lock:
             self.request.offer_mode(mode)
-            self.card = RequestCard(self.request.event, self.request.token)
+            words, self.card = self.card.words, RequestCard(self.request.event, self.request.token)
+            self.card.words = words
             if not self.summon() and self._entry:
                 self._entry.notice = self.card.notice()._replace(key=self._entry.notice.key, awaited=True)
 

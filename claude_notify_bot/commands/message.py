@@ -55,10 +55,12 @@ class Choices:
         record.update(message=message._replace(text="" if is_secret else message.text), written=reply.written)
         core.write_state(CHOICES / core.digest(message.id), record)
 
+    def is_open(self, message_id: str) -> bool:
+        return (CHOICES / core.digest(message_id)).exists()
+
     def drop(self, message_id: str) -> bool:
-        path = CHOICES / core.digest(message_id)
-        was_open = path.exists()
-        core.remove(path)
+        was_open = self.is_open(message_id)
+        core.remove(CHOICES / core.digest(message_id))
         return was_open
 
     def take(self, message_id: str, session_id: str, owner: Owner) -> tuple[Reply, str] | None:

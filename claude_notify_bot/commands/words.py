@@ -91,6 +91,8 @@ def pass_words(handler: MessageHandler) -> None:
         if view_of(request).message_id in reply.message.quoted and (not session or session.id == request.event.session):
             answer_request(handler, request)
             return
+    if not session and any(map(handler.services.choices.is_open, reply.message.quoted)):
+        raise Problem(say(handler.lang, "card_is_open"))  # the words may be meant as the choice
     if not session and handler.quotes_the_unknown():
         raise Problem(say(handler.lang, "unknown_card"))
     if not (session := session or handler.current_session()):

@@ -316,6 +316,14 @@ def test_words_that_quote_the_status_go_to_the_only_session_or_ask_which(box, ap
     assert len(app.ask("go", status).buttons) == 2
 
 
+def test_words_that_quote_a_choice_run_nowhere(box, app):
+    speak(box, "one", "Go on?")
+    choice = app.ask("/new add a test")
+    box.settle()
+    assert "use its buttons" in app.ask("shop", choice).text
+    assert box.runs == []
+
+
 def test_a_session_that_is_brought_down_says_whether_it_works_or_has_failed(box, app):
     mod = Mod(box, "one")
     speak(box, "one", "I will drop the table.", mod.env)

@@ -430,9 +430,11 @@ def test_a_plan_that_has_had_words_cannot_be_sent_back_without_them(box, app):
     box.settle()
     app.say("skip step two")
     assert [label for label in app.wait(2).buttons if "Send back" in label] == ["Send back with these words"]
-    app.click(app.wait(2), "Send back with these words")
+    box.settle()
+    app.click(app.ask("/status"), "Show the request")
+    app.click(app.wait(3), "Send back with these words")
     assert decision(hook)["message"] == "skip step two"
-    until(lambda: app.wait(2).title.startswith("Sent back"))
+    until(lambda: app.wait(3).title.startswith("Sent back"))
     until(lambda: app.wait(1).title.startswith("Moved below"))
 
 
