@@ -4470,7 +4470,7 @@ class MaskedRequest:
         """Whether a mask could hide what the request does."""
         return self.masked != self.revealed
 
-    def _conceal(self, text: str, label: str, *, reveal: bool) -> str:
+    def conceal(self, text: str, label: str, *, reveal: bool) -> str:
         if (text, label) not in self._found:
             kept = text if len(text) <= self._left else text[: self._left] + "…"
             self._left = max(0, self._left - len(text) - LEAST_SEARCH_LENGTH)
@@ -4480,7 +4480,7 @@ class MaskedRequest:
         return hide(kept, [secret for secret in secrets if secret.is_inert or not reveal], keep_lines=True)
 
     def _blocks(self, *, reveal: bool) -> list[Block]:
-        conceal = functools.partial(self._conceal, reveal=reveal)
+        conceal = functools.partial(self.conceal, reveal=reveal)
         blocks = request_blocks(self._fields, self._lang, conceal)
         blocks += [block._replace(text=conceal(block.text, "")) for block in self._grants]
         if request_headline(self._fields) == "permission":

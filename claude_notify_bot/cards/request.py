@@ -69,19 +69,18 @@ class RequestCard:
     def _button(self, action: Action, make: Callable[[str, Json, str], Json] = callback_button) -> Json:
         return make(self._actions[action], {"id": self._token, "action": action.value}, action_style(action))
 
-    def _label(self, text: object) -> Json:
-        line = string(text)[: core.SCAN_OVERLAP]
-        secrets = [secret for secret in core.find_secrets(line) if secret.is_inert or not self._is_revealed]
-        line = core.visible(core.clip(core.hide(line, secrets), 80), prose=True) or "-"
+    def _label(self, text: object, prefix: str = "") -> Json:
+        """For one of the request's own strings."""
+        shown = self._request.conceal(string(text), "", reveal=self._is_revealed)
+        line = core.visible(core.clip(prefix + shown, 80), prose=True) or "-"
         if self._is_audited:
             line = core.without_contacts(line)
         return core.plain_text(line)
 
     def _question_controls(self, number: int, question: Json, *, has_menu: bool) -> list[Json]:
-        title, count = string(question.get("question")), len(core.questions_of(self._fields))
-        if count > 1:
-            title = f"{say(self._lang, 'question_number', number + 1, count)} · {title}"
-        controls = [{"tag": "div", "text": self._label(title)}]
+        count = len(core.questions_of(self._fields))
+        prefix = f"{say(self._lang, 'question_number', number + 1, count)} · " if count > 1 else ""
+        controls = [{"tag": "div", "text": self._label(question.get("question"), prefix)}]
         options = mappings(question.get("options"))
         if options and has_menu:
             menu: Json = {
