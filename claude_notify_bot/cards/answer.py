@@ -15,7 +15,7 @@ from claude_notify_bot.session import Session
 from claude_notify_bot.wording import say
 
 MAX_FILE_BUTTONS = 5
-MAX_NAMES = 100  # that are looked for on disk
+MAX_NAMES = 200  # that are looked for on disk
 MAX_READINGS = 12  # of each
 # In backticks, or as a link's target, a name may have spaces. Otherwise it needs a suffix.
 SUFFIX = r"\.[A-Za-z0-9]{1,8}(?![A-Za-z0-9_/\\-]|\.[A-Za-z0-9])"

@@ -27,6 +27,10 @@ KEY_LINE = r"(?m)^([-+ ] *)[A-Za-z0-9+/]{64,76}\r?$"  # a hunk can begin in the 
 SEARCHED_CONTEXT = "--unified=100"  # what tells of a secret, such as a table's head, can stand far above a change
 
 
+def holds_credentials(path: str) -> bool:
+    return bool(re.search(CREDENTIAL_FILE, path)) and not path.lower().endswith((".example", ".sample", ".template"))
+
+
 def lines_of(diff: bytes) -> list[str]:
     text = diff.decode("utf-8", "replace").replace("\r\n", "\n").rstrip("\n")
     return re.sub(r"(?m)^(@@ .*? @@).*", r"\1", text).split("\n")  # git quotes any earlier line there, cut short
@@ -93,7 +97,7 @@ class Changes:
                 reasons[path] = "outside"
             elif added_or_deleted.get(path) == "D" and os.path.lexists(in_full):  # after `git rm --cached`
                 reasons[path] = "no_longer_tracked"
-            elif path in added_or_deleted and re.search(CREDENTIAL_FILE, path):  # `git add -A` takes them by mistake
+            elif path in added_or_deleted and holds_credentials(path):  # `git add -A` takes them by mistake
                 reasons[path] = "credentials"
         return reasons
 

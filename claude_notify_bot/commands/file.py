@@ -21,7 +21,7 @@ from claude_notify_bot.session import Session
 from claude_notify_bot.topics import Mention
 from claude_notify_bot.wording import say
 
-CREDENTIAL_FILE = r"""(?ix) (?:^|/)(?!.*\.(?:example|sample|template)$)(?:
+CREDENTIAL_FILE = r"""(?ix) (?:^|/)(?:
       \.(?:env|envrc|netrc|pgpass|npmrc|pypirc|htpasswd|dev\.vars)(?:[._-].*)? | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]*
     | kubeconfig | pgpass\.conf | auth\.json | \.?(?:git-)?credentials(?:\.json)?
     | [^/]*\.(?:env|pem|key|p8|p12|pfx|jks|keystore|kdbx|ppk|ovpn|tfstate|tfvars)

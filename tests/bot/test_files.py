@@ -97,6 +97,7 @@ def test_what_is_not_sent(box, app, card, name, why):
     ("name", "content"),
     [
         (".env.local", b"A=1"),
+        (".env.example", b"A=1"),
         ("out/master.key", b"\0"),
         ("log.txt", b"a line\n" * 200_000 + b"API_KEY=Zq8xZq8x"),
         ("windows.txt", "API_KEY=Zq8xZq8x".encode("utf-16")),
@@ -104,7 +105,16 @@ def test_what_is_not_sent(box, app, card, name, why):
         ("windows.txt", "密码：Zq8xZq8x".encode("utf-16")),
         ("app.log", bytes(20_000) + b"start\nAPI_KEY=Zq8xZq8x\n"),
     ],
-    ids=["named .env", "named key", "late in a log", "UTF-16", "UTF-16 without a mark", "Chinese", "a rotated log"],
+    ids=[
+        "named .env",
+        "a template",
+        "named key",
+        "late in a log",
+        "UTF-16",
+        "UTF-16 without a mark",
+        "Chinese",
+        "a rotated log",
+    ],
 )
 def test_what_may_be_secret_needs_a_second_press(box, app, card, name, content):
     (box.project / name).write_bytes(content)
