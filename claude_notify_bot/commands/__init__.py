@@ -34,7 +34,7 @@ OTHER_NAMES = {
 DOUBLE_TAP_SECONDS = 10
 CHINESE_UNITS = {"秒钟?": "s", "分钟?": "m", "个?小时": "h", "天": "d", "^半 ?h": "30m", "^一": "1", "^两": "2"}
 # Chinese needs no space after a name.
-UNSPACED_NAME = r"^[/／](?:(?:新建|文件|模型)(?=[!-~])|模式|静音)"
+UNSPACED_NAME = r"^[/／](?:(?:新建|文件|模型)(?=[!-~])|(?:模式|静音)(?=\w))"
 
 
 def mute(handler: MessageHandler, arguments: str) -> None:

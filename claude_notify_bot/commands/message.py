@@ -155,7 +155,11 @@ class MessageHandler:
             reply.is_plain = True
             return known[0]
         candidates = list(dict.fromkeys([*known, *self.recent_sessions()]))
-        if len(candidates) == 1 and not self.quotes_the_unknown() and len(meant) == len(known):
+        # A list that is quoted may have shown a session that we cannot reach.
+        may_mean_another = reply.message.quoted and (
+            self.quotes_the_unknown() or not all(row.session for row in self.rows())
+        )
+        if len(candidates) == 1 and not may_mean_another and len(meant) == len(known):
             return candidates[0]
         self.ask_which(candidates)
         return None

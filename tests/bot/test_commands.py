@@ -291,6 +291,7 @@ def test_each_command_has_its_chinese_name_and_claude_codes_panels_have_ours():
         ("/静音2小时", ("mute", "2小时")),
         ("／模式计划", ("mode", "计划")),
         ("/新建shop 加个测试。", ("new", "shop 加个测试。")),
+        ("/静音!", ("mute", "")),
         ("/ stop", ("stop", "")),
         ("/文件夹里有什么", ("", "")),
         ("、模式不对", ("", "")),
@@ -314,6 +315,15 @@ def test_words_that_quote_the_status_go_to_the_only_session_or_ask_which(box, ap
     assert box.reply_to(app, status)["session"] == "one"
     speak(box, "two", "Go on?")
     assert len(app.ask("go", status).buttons) == 2
+
+
+def test_they_ask_if_it_lists_a_session_that_has_not_spoken(box, app):
+    speak(box, "one", "Go on?")
+    Desk(box).status("busy", sessionId="stranger", cwd="/elsewhere")
+    status = app.ask("/status")
+    box.settle()
+    assert list(app.ask("do not delete it", status).buttons) == ["shop · one"]
+    assert box.runs == []
 
 
 def test_words_that_quote_a_choice_run_nowhere(box, app):
